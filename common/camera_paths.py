@@ -1,0 +1,45 @@
+"""Where a set of cameras looks, and paths of new cameras to film it from. Poses are world-to-camera, float64."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.cameras import invert, rigid
+
+
+def focus_point(poses: Tensor) -> Tensor:
+    """The point nearest to all optical axes, in the least-squares sense."""
+    position, forward = invert(poses)[:, :3, 3], poses[:, 2, :3]
+    across = torch.eye(3).to(poses) - forward[:, :, None] * forward[:, None, :]  # projects along each axis
+    offset = (across @ (position - position.mean(0))[..., None]).sum(0)
+    return position.mean(0) + (torch.linalg.pinv(across.sum(0), rtol=1e-6) @ offset)[:, 0]
+
+
+def up_direction(poses: Tensor) -> Tensor:
+    """Photographers keep the horizon level, so up is the direction most nearly square to every x axis."""
+    right, up = poses[:, 0, :3], F.normalize(-poses[:, 1, :3].mean(0), dim=0)
+    spread = right.T @ right / len(poses) + 0.02 * (torch.eye(3).to(up) - up.outer(up))  # parallel cameras: their own
+    direction = torch.linalg.eigh(spread).eigenvectors[:, 0]
+    return direction if direction @ up >= 0 else -direction
+
+
+def _turn(axis: Tensor, angles: Tensor) -> Tensor:
+    cross = torch.linalg.cross(torch.eye(3).to(axis), axis.expand(3, 3))
+    return torch.linalg.matrix_exp(angles[:, None, None] * cross)
+
+
+def orbit(poses: Tensor, frames: int) -> Tensor:
+    """The first camera, carried once around the vertical through the point that the cameras look at."""
+    centre = focus_point(poses)
+    rotation = _turn(up_direction(poses), torch.arange(frames).to(poses) * 2 * math.pi / frames)
+    return poses[0] @ rigid(rotation, centre - rotation @ centre)
+
+
+def there_and_back(first: Tensor, last: Tensor, frames: int) -> Tensor:
+    """From one camera to another and home again, easing at both ends."""
+    share = (1 - torch.cos(torch.arange(frames).to(first) * 2 * math.pi / frames)) / 2
+    blend = torch.lerp(invert(first), invert(last), share[:, None, None])
+    u, _, vh = torch.linalg.svd(blend[:, :3, :3])  # the rotation nearest to the blend
+    return invert(rigid(u @ vh, blend[:, :3, 3]))

@@ -1,0 +1,79 @@
+"""Checkpoint files: one dict that plain `torch.load` opens."""
+
+import io
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from common.config import differences
+from common.errors import UserError, first_line, reading, require
+
+FORMAT_VERSION = 1
+
+# Other projects keep their best score as a numpy scalar, pickled under numpy 1's name or numpy 2's.
+_SCALAR: Any = np.float64(0).__reduce__()[0]
+_NUMPY_SCALARS = [_SCALAR, (_SCALAR, "numpy.core.multiarray.scalar"), np.dtype]
+_NUMPY_SCALARS += [type(np.dtype(kind)) for kind in ("float32", "float64", "int64")]
+
+
+def serialise(value: Any) -> memoryview:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getbuffer()
+
+
+def read_torch_file(path: Path) -> Any:
+    """Load tensors and plain values onto the CPU. No code in the file is run."""
+    with reading(path), open(path, "rb") as file:  # opened once: a running job may replace it at any moment
+        try:
+            if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():  # torch itself checks no CRC
+                raise ValueError("a checksum does not match")
+            file.seek(0)
+            with torch.serialization.safe_globals(_NUMPY_SCALARS):
+                return torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:
+            cause = "it holds more than tensors and plain values" if "Weights only" in str(error) else first_line(error)
+            raise UserError(f"damaged, or not a checkpoint ({cause.split('. ')[0]})") from error
+
+
+def check_format(checkpoint: Any, path: Path) -> None:
+    known = isinstance(checkpoint, dict) and isinstance(checkpoint.get("format_version"), int)
+    require(known, f"{path} is not a checkpoint of these scripts")
+    version = checkpoint["format_version"]
+    require(
+        version <= FORMAT_VERSION,
+        f"{path} has format_version {version}, and this code reads up to {FORMAT_VERSION}; update the code",
+    )
+
+
+def load_state(model: nn.Module, state: dict[str, torch.Tensor], path: Path) -> None:
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        cause = str(error).splitlines()[1].strip()[:200]
+        raise UserError(f"{path} does not fit this model: {cause}") from error
+
+
+def load_weights(
+    model: nn.Module, path: Path, config: Any, translate: Callable[[Any], dict | None] = lambda _: None
+) -> dict[str, Any]:
+    """Give `model` the weights in a file, and return the checkpoint.
+
+    `translate` returns the state dict in another project's checkpoint, or None if it does not know the file.
+    """
+    require(path.exists(), f"{path} does not exist; train first, or name the weights with --checkpoint or --outdir")
+    checkpoint = read_torch_file(path)
+    if (state := translate(checkpoint)) is not None:
+        checkpoint = {"model": state, "it": int(checkpoint.get("it", 0)), "t": float(checkpoint.get("t", 0))}
+    else:
+        check_format(checkpoint, path)
+        changes = differences(checkpoint["config"], config, ("model.",))
+        changed = [text for key, text in changes.items() if not key.endswith(".dropout")]
+        require(not changed, f"{path} holds another model: {'; '.join(changed[:3])}")
+    load_state(model, checkpoint["model"], path)
+    return checkpoint

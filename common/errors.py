@@ -1,0 +1,59 @@
+"""Mistakes and damaged files end a script with one line; bugs keep their traceback."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch.distributed as dist
+
+LOST_RANK = re.compile("Connection (closed|reset) by peer|Broken pipe")
+
+
+class UserError(Exception):
+    """Something the user can mend. The message says what is wrong, where, and what to do."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name from a data file cannot steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+@contextmanager
+def reading(source: object) -> Iterator[None]:
+    """Blame `source` for whatever a parser raises inside the block."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{source}: {error}") from error
+    except KeyError as error:
+        raise UserError(f"{source}: {error} is missing") from error
+    except Exception as error:  # parsers raise every kind of exception on damaged input
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise UserError(f"{source}: cannot be read ({cause})") from error
+
+
+def run_main(main: Callable[[], None]) -> None:
+    """Call a script's `main`, and report failures that are not bugs on stderr with a non-zero exit."""
+    try:
+        main()
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {printable(str(error))}")
+    except RuntimeError as error:
+        if not LOST_RANK.search(str(error)):
+            raise
+        sys.exit("error: another rank has stopped; its own message gives the cause")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    finally:
+        if dist.is_initialized() and sys.exc_info()[0] is None:  # after a failure the others may never join in
+            dist.destroy_process_group()

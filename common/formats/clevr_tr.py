@@ -1,0 +1,54 @@
+"""CLEVR-TR (Miyato et al. 2024): Kubric renders with a metadata file a scene."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import reading, require
+from common.formats.images import decode_image, open_image
+from common.formats.scenes import Scene, Scenes
+
+SOURCE = "the link in the README of https://github.com/autonomousvision/gta"
+FOCAL_OVER_WIDTH = 350 / 320
+
+
+def read_clevr_tr(root: Path, split: str, kubric_basis: bool = True) -> Scenes:
+    """Without `kubric_basis`, each camera's x and y axes are reversed, as most of GTA's weights expect."""
+    require(any(root.glob("t*/metadata")), f"{root} has no train/metadata or test/metadata; get CLEVR-TR from {SOURCE}")
+    folder = root / ("test" if split == "test" else "train")
+    paths = [path for path in folder.glob("metadata/*.json") if path.stem.isdecimal()]
+    paths.sort(key=lambda path: int(path.stem))
+    cut = len(paths) * 9 // 10
+    # The mark covers validation too: added scenes move the cut. Sizes tell apart sets with the same numbers.
+    files = [f"{path.name} {path.stat().st_size}" for path in paths]
+    paths = {"train": paths[:cut], "val": paths[cut:], "test": paths}[split]
+    return Scenes(partial(_read_scene, paths, kubric_basis), (len(paths),), files)
+
+
+def _rotations(quaternions: np.ndarray) -> np.ndarray:
+    """[V, 4] quaternions (w, x, y, z) as [V, 3, 3] matrices."""
+    lengths = np.linalg.norm(quaternions, axis=1, keepdims=True)
+    require((lengths > 0).all(), "a quaternion is zero or not finite")
+    unit = quaternions / lengths
+    cross = np.cross(np.eye(3), unit[:, None, 1:])
+    return np.eye(3) + 2 * unit[:, 0, None, None] * cross + 2 * cross @ cross
+
+
+def _read_scene(paths: list[Path], kubric_basis: bool, index: int) -> Scene:
+    path, sign = paths[index], 1 if kubric_basis else -1
+    with reading(path):
+        camera = json.loads(path.read_bytes())["camera"]
+        rotations = np.diag([sign, -sign, -1]) @ _rotations(np.array(camera["quaternions"], float)).swapaxes(1, 2)
+        poses = np.concatenate([rotations, -rotations @ np.array(camera["positions"], float)[..., None]], -1)
+    images = [path.parents[1] / "imgs" / f"img_{path.stem}_{view}.png" for view in range(len(poses))]
+    with reading(images[0]), open_image(images[0]) as first:
+        width, height = first.size
+    focal = sign * FOCAL_OVER_WIDTH * width  # negative with reversed axes, which keeps the rays true
+
+    def image(view: int) -> np.ndarray:
+        with reading(images[view]):
+            return np.asarray(decode_image(images[view]))[..., :3]
+
+    return Scene(path.stem, image, poses, np.array([[focal, 0, width / 2], [0, focal, height / 2], [0, 0, 1]]))

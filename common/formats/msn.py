@@ -1,0 +1,103 @@
+"""MultiShapeNet 2.3.3 and 2.8.0 (MSN-Hard), as TensorFlow Datasets stores them."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate, count, islice, takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.errors import reading, require
+from common.formats.images import read_rgb
+from common.formats.scenes import Scene, Scenes, locate
+from common.ranks import warn
+
+SOURCE = (
+    "gs://kubric-public/tfds/kubric_frames/multi_shapenet_conditional/2.8.0 (MSN-Hard) or "
+    "gs://kubric-public/tfds/multi_shapenet_frames/2.3.3"
+)
+SHARD = re.compile(r"([^.].*)-(train|val|test)\.tfrecord-(\d{5})-of-(\d{5})")
+
+
+def read_msn(root: Path, split: str) -> Scenes:
+    from common.formats import tfrecords
+
+    folder = _shard_folder(root)
+    shards = [match for path in sorted(folder.iterdir()) if (match := SHARD.fullmatch(path.name))]
+    shards = [match for match in shards if match[2] == split]
+    kinds = sorted({f"{match[1]}-{split}.tfrecord-*-of-{match[4]}" for match in shards})
+    require(len(kinds) <= 1, f"{folder} mixes shards of different sets or versions: {' and '.join(kinds)}")
+    paths, stated = [folder / match[0] for match in shards], _stated_lengths(folder, split)
+    total = int(shards[0][4]) if shards else len(stated)
+    if len(shards) < total:
+        warn(f"{folder} has only {len(shards)} of {total} {split} shards; going on with those")
+    if stated:
+        require(len(stated) == total, f"{folder}: dataset_info.json lists {len(stated)} {split} shards, not {total}")
+        require(all(int(match[3]) < total for match in shards), f"{folder} has a {split} shard numbered past {total}")
+        sizes = tuple(stated[int(match[3])] for match in shards)
+    else:
+        if len(paths) > 16:
+            warn(f"{folder} has no dataset_info.json, so the records of {len(paths)} shards must be counted first")
+        sizes = tuple(len(tfrecords.record_offsets(path)) for path in paths)
+    files = [f"{path.name} {tfrecords.first_checksum(path)}" for path, size in zip(paths, sizes, strict=True) if size]
+    order = range(sum(sizes)) if split == "train" else list(tfds_order(sizes))
+    return Scenes(partial(_read_scene, paths, sizes), sizes, files, order)
+
+
+def _shard_folder(root: Path) -> Path:
+    places = [root, *sorted(root.glob("[0-9]*.*.*/")), *sorted(root.glob("multi_shapenet_*/*/"))]
+    found = [place for place in places if place.is_dir() and any(SHARD.fullmatch(p.name) for p in place.iterdir())]
+    require(found, f"{root} has no *-train.tfrecord-NNNNN-of-NNNNN shards; MultiShapeNet is at {SOURCE}")
+    require(len(found) == 1, f"{root} holds several versions; name one of {', '.join(map(str, found))}")
+    return found[0]
+
+
+def _stated_lengths(folder: Path, split: str) -> list[int]:
+    path = folder / "dataset_info.json"
+    if not path.exists():
+        return []
+    with reading(path):
+        splits = json.loads(path.read_bytes())["splits"]
+        lengths = [int(length) for entry in splits if entry["name"] == split for length in entry["shardLengths"]]
+        require(all(0 <= length <= 10**7 for length in lengths), "a shard's length is not between 0 and 10,000,000")
+        return lengths
+
+
+def tfds_order(sizes: Sequence[int]) -> Iterator[int]:
+    """The order in which TFDS reads, and papers count: 16 shards at a time, 16 records from each in turn."""
+    waiting = [iter(range(end - size, end)) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    slots: dict[int, Iterator[int]] = {}
+    while waiting or slots:
+        for slot in range(16):
+            if slot not in slots and waiting:
+                slots[slot] = waiting.pop(0)
+            block = list(islice(slots.get(slot, ()), 16))
+            yield from block
+            if len(block) < 16:
+                slots.pop(slot, None)
+
+
+def _read_scene(paths: list[Path], sizes: tuple[int, ...], index: int) -> Scene:
+    from common.formats.tfrecords import read_features
+
+    shard, record = locate(index, sizes)
+    features, place = read_features(paths[shard], record, sizes[shard]), f"{paths[shard]}: record {record}"
+    views = list(takewhile(lambda view: f"cameras/camera_{view}/color_image" in features, count()))
+
+    def floats(key: str, *shape: int) -> np.ndarray:
+        values: list[Any] = [features[f"cameras/camera_{view}/{key}"].float_list.value[:] for view in views]
+        require(all(len(value) == np.prod(shape) for value in values), f"a camera has no valid {key}")
+        return np.array(values).reshape(-1, *shape)
+
+    def image(view: int) -> np.ndarray:
+        with reading(f"{place}: view {view}"):
+            return read_rgb(features[f"cameras/camera_{view}/color_image"].bytes_list.value[0])
+
+    with reading(place):
+        require(views, "it has no cameras/camera_0/color_image, so this is not MultiShapeNet")
+        name = b"".join(features["scene_name"].bytes_list.value).decode(errors="replace") or str(index)
+        poses = np.concatenate([floats("extrinsics/R", 3, 3), floats("extrinsics/t", 3, 1)], -1)
+        return Scene(name, image, poses, floats("intrinsics/K", 3, 3))

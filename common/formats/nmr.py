@@ -1,0 +1,60 @@
+"""NMR: ShapeNet renders in the layout of Differentiable Volumetric Rendering (Niemeyer et al. 2020)."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import reading, require
+from common.formats.images import open_image, read_rgb
+from common.formats.scenes import Scene, Scenes
+from common.order import seed_from
+from common.ranks import warn
+
+SOURCE = "https://s3.eu-central-1.amazonaws.com/avg-projects/differentiable_volumetric_rendering/data/NMR_Dataset.zip"
+
+
+def read_nmr(root: Path, split: str) -> Scenes:
+    classes = [path for path in [root, *sorted(root.iterdir())] if next(path.glob("*/cameras.npz"), None)]
+    require(classes, f"{root} has no <class>/<object>/cameras.npz; NMR is at {SOURCE}")
+    objects, unlisted, missing = [], 0, 0
+    for folder in classes:
+        present = {path.name for path in folder.iterdir()}
+        if any(name.startswith("softras_") for name in present):
+            with reading(folder / f"softras_{split}.lst"):
+                names = (folder / f"softras_{split}.lst").read_text("utf-8-sig").split()
+        else:
+            names = sorted(path.parent.name for path in folder.glob("*/cameras.npz"))
+            names = [name for name in names if _split_by_name(name) == split]
+            unlisted += 1
+        objects += [folder / name for name in dict.fromkeys(names) if name in present]
+        missing += len(set(names) - present)
+    if unlisted and split == "train":
+        warn(f"{root}: {unlisted} classes have no softras_*.lst; splitting 70/10/20 by name, unlike the papers")
+    if missing:
+        warn(f"{root}: {missing} listed {split} objects are missing; going on with {len(objects)}")
+    return Scenes(partial(_read_scene, objects), (len(objects),), [path.name for path in objects])
+
+
+def _split_by_name(name: str) -> str:
+    return (["train"] * 7 + ["val"] + ["test"] * 2)[seed_from("nmr", name) % 10]
+
+
+def _read_scene(objects: list[Path], index: int) -> Scene:
+    folder = objects[index]
+    with reading(folder / "cameras.npz"), np.load(folder / "cameras.npz") as cameras:
+        views = range(sum(key.removeprefix("world_mat_").isdecimal() for key in cameras))
+        require(views, "it has no world_mat_0")
+        poses = np.stack([cameras[f"world_mat_{view}"][:3] for view in views])
+        to_unit_square = np.stack([cameras[f"camera_mat_{view}"][:3, :3] for view in views])
+    with reading(folder / "image/0000.png"), open_image(folder / "image/0000.png") as first:
+        width, height = first.size
+    to_pixels = np.array([[width / 2, 0, width / 2], [0, height / 2, height / 2], [0, 0, 1]])
+
+    def image(view: int) -> np.ndarray:
+        with reading(folder / f"image/{view:04d}.png"):
+            return read_rgb(folder / f"image/{view:04d}.png")
+
+    # Papers take each view as the input in turn; here the turn passes from one object to the next.
+    eval_views = [(index + view) % len(views) for view in views]
+    return Scene(f"{folder.parent.name}/{folder.name}", image, poses, to_pixels @ to_unit_square, eval_views)

@@ -1,0 +1,63 @@
+"""What every reader of many scenes returns. To add a format, write a function that returns `Scenes`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.cameras import Cameras
+from common.errors import reading, require
+from common.order import evenly_spaced
+
+
+class Scene(NamedTuple):
+    name: str
+    image: Callable[[int], np.ndarray]  # view -> [H, W, 3] uint8; only the views in use are decoded
+    world_to_camera: np.ndarray  # [V, 4, 4] or [V, 3, 4]
+    intrinsics: np.ndarray  # [V, 3, 3], or [3, 3] for all views, in pixels
+    eval_views: Sequence[int] | None = None  # inputs, then targets; by default the stored order
+
+    def cameras(self, views: Sequence[int], size: Sequence[int]) -> Cameras:
+        poses = np.tile(np.eye(4), (len(views), 1, 1))
+        poses[:, :3] = self.world_to_camera[list(views), :3]
+        intrinsics = np.broadcast_to(self.intrinsics, (len(self.world_to_camera), 3, 3))[list(views)].astype(float)
+        require(np.isfinite(poses).all() and np.isfinite(intrinsics).all(), "a camera is not finite")
+        require(intrinsics[:, [0, 1], [0, 1]].all(), "a focal length is zero")
+        rotations = poses[:, :3, :3]
+        is_rigid = np.allclose(rotations @ rotations.swapaxes(1, 2), np.eye(3), atol=1e-2)
+        require(is_rigid and (np.linalg.det(rotations) > 0).all(), "a pose is scaled or mirrored")
+        return Cameras(torch.from_numpy(poses), torch.from_numpy(intrinsics), torch.tensor([size] * len(views)))
+
+    def load(self, views: Sequence[int]) -> tuple[Tensor, Cameras]:
+        """Images [V, H, W, 3] and checked cameras of some views."""
+        with reading(f"scene {self.name}"):
+            images = [self.image(view) for view in views]
+            require(len({image.shape for image in images}) == 1, "its images differ in size")
+            return torch.from_numpy(np.stack(images)), self.cameras(views, images[0].shape[:2])
+
+
+@dataclass
+class Scenes:
+    """One split of a data set."""
+
+    read: Callable[[int], Scene]  # runs in loader workers, so it should pickle: a partial, not a lambda
+    file_sizes: tuple[int, ...]  # scenes in each file, in order; (count,) if they do not share files
+    files: list[str]  # tells this data from other data on a resume; no absolute paths
+    published_order: Sequence[int] | None = None  # if papers score the first N scenes of some order
+
+    def __len__(self) -> int:
+        return sum(self.file_sizes)
+
+    def chosen(self, limit: int | None) -> Sequence[int]:
+        """The scenes to evaluate or draw, if there may be only `limit`."""
+        return evenly_spaced(len(self), limit) if self.published_order is None else self.published_order[:limit]
+
+
+def locate(index: int, file_sizes: Sequence[int]) -> tuple[int, int]:
+    """The file that holds a scene, and its place in that file."""
+    ends = np.cumsum(file_sizes)
+    file = int(np.searchsorted(ends, index, side="right"))
+    return file, index - int(ends[file]) + file_sizes[file]

@@ -1,0 +1,102 @@
+"""A run's checkpoints: the latest, the best and the backups. Every rank calls; only rank 0 touches files."""
+
+import dataclasses
+import math
+import platform
+import sys
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+
+from common import run_folder
+from common.checkpoint import FORMAT_VERSION, load_state, read_torch_file, serialise
+from common.errors import UserError, require
+from common.files import write_atomically
+from common.ranks import on_first_rank, rank, say
+
+HEADER = b"# The resolved config of this run. It can be passed back as CONFIG.\n"
+
+
+class Run:
+    """Claims `folder`, and restores `parts` (the model, the optimizer, ...) if a run has begun there.
+
+    `data_files` describes the training files, one string each, so that a resume can tell other data.
+    """
+
+    def __init__(self, folder: Path, script: str, config: Any, data_files: list[str], **parts: Any) -> None:
+        self.folder, self.script, self.config, self.parts = folder, script, config, parts
+        self.data_files = run_folder.fingerprint(data_files)
+        stored, self.best = on_first_rank(self._claim)
+        self.resumed = bool(stored)
+        self.it: int = stored.get("it", 0)
+        self.t: float = stored.get("t", 0.0)
+        self.skipped: int = stored.get("skipped", 0)
+        self.id: str = stored.get("run_id", uuid.uuid4().hex[:12])
+        self.backups: list[int] = stored.get("backups", [])
+        self._saved_it = stored.get("it")
+        if stored:
+            load_state(parts["model"], stored["model"], folder / "model.pt")
+            for name in parts.keys() - {"model"}:
+                if stored[name]:  # a loss scaler that was switched off has no state
+                    parts[name].load_state_dict(stored[name])
+            say(f"resuming {folder} at it {self.it}")
+
+    def _claim(self) -> tuple[dict[str, Any], dict[str, float]]:
+        self._lock = run_folder.lock(self.folder)
+        stored = run_folder.latest_checkpoint(self.folder) or {}
+        if stored:
+            run_folder.check_same_run(stored, self.folder, self.script, self.config, self.data_files)
+        for leftover in self.folder.glob(".model*.partial"):
+            leftover.unlink()
+        best = self.folder / "model_best.pt"
+        try:
+            return stored, read_torch_file(best).get("scores", {}) if best.exists() else {}
+        except UserError as error:
+            raise UserError(f"{error}; delete it to go on without a best model") from error
+
+    def write_config(self) -> None:
+        path = self.folder / "config.yaml"
+        if rank() == 0:
+            if path.exists() and not path.read_bytes().startswith(HEADER):  # the user's own, with their comments
+                path.replace(self.folder / "config.original.yaml")
+            text = yaml.safe_dump(dataclasses.asdict(self.config), sort_keys=False)
+            write_atomically(path, HEADER + text.encode())
+
+    def _checkpoint(self, **extra: Any) -> memoryview:
+        states = {name: part.state_dict() for name, part in self.parts.items()}
+        for name, weight in states["model"].items():
+            require(weight.isfinite().all(), f"{name} is not finite at it {self.it}, so nothing was saved")
+        about = {"format_version": FORMAT_VERSION, "script": self.script, "config": dataclasses.asdict(self.config)}
+        progress = {"it": self.it, "t": self.t, "skipped": self.skipped, "run_id": self.id, "backups": self.backups}
+        versions = {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__}
+        origin = {"command": sys.argv, "versions": versions, "data_files": self.data_files}
+        return serialise(about | progress | origin | states | extra)
+
+    def save(self, backup: bool = False) -> None:
+        """Write model.pt, unless it is up to date, and with `backup` also model_<it>.pt."""
+        backup_path = self.folder / f"model_{self.it}.pt"
+        if rank() > 0 or (self._saved_it == self.it and (not backup or backup_path.exists())):
+            return
+        if backup:
+            self.backups = [it for it in self.backups if it != self.it] + [self.it]
+        content = self._checkpoint()
+        write_atomically(self.folder / "model.pt", content)
+        self._saved_it = self.it
+        if backup:
+            write_atomically(backup_path, content)
+            keep = self.config.training.keep_backups or len(self.backups)
+            for it in self.backups[:-keep]:
+                (self.folder / f"model_{it}.pt").unlink(missing_ok=True)
+            self.backups = self.backups[-keep:]
+
+    def save_if_best(self, scores: dict[str, float], metric: str, mode: str) -> None:
+        """Write model_best.pt if `metric` beats the best so far, or if that one was not scored by it."""
+        sign = 1 if mode == "maximize" else -1
+        if sign * scores.get(metric, math.nan) > sign * self.best.get(metric, -sign * math.inf):
+            self.best = scores
+            if rank() == 0:
+                write_atomically(self.folder / "model_best.pt", self._checkpoint(scores=scores))

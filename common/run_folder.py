@@ -1,0 +1,82 @@
+"""Which folder a run lives in, and the checks that it is this job's to write to."""
+
+import errno
+import fcntl
+import re
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from common.checkpoint import check_format, read_torch_file
+from common.config import differences
+from common.errors import UserError, require
+from common.order import seed_from
+from common.ranks import warn
+
+ELSEWHERE = "give this run a folder of its own with --outdir"
+
+
+def run_folder(config_path: Path, outdir: Path | None, seed: int | None) -> Path:
+    if outdir is None and config_path.name != "config.yaml":
+        outdir = Path("runs", config_path.stem)
+    if outdir is None:
+        folder = config_path.resolve().parent
+        seeded = re.fullmatch(r"seed\d+", folder.name)
+        outdir = Path(
+            "runs", (folder.parent if seeded else folder).name, folder.name if seeded and seed is None else ""
+        )
+    return outdir if seed is None else outdir / f"seed{seed}"
+
+
+def lock(folder: Path) -> IO[str]:
+    """Hold the folder while the returned file is open. The system lets go when the process dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    file = open(folder / ".lock", "a")  # noqa: SIM115
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, not inherited by loader workers
+    except OSError as error:
+        require(error.errno not in (errno.EAGAIN, errno.EACCES), f"{folder} is in use by another job; {ELSEWHERE}")
+        warn(f"{folder} cannot be locked ({error.strerror}); make sure that no other job writes there")
+    return file
+
+
+def latest_checkpoint(folder: Path) -> dict[str, Any] | None:
+    """The checkpoint to resume from, or None for a new run. A run that has lost it is never restarted."""
+    path = folder / "model.pt"
+    saved = {int(file.stem[6:]): file for file in folder.glob("model_*.pt") if file.stem[6:].isdecimal()}
+    spare = saved[max(saved)] if saved else folder / "model_best.pt"
+    if not path.exists() and not spare.exists():
+        return None
+    try:
+        checkpoint = read_torch_file(path)
+    except UserError as error:
+        advice = f"to go on from the newest backup, copy {spare} over it" if spare.exists() else "there is no backup"
+        raise UserError(f"{error}; {advice}, or start afresh with another --outdir") from error
+    require(
+        isinstance(checkpoint, dict) and "format_version" in checkpoint,
+        f"{path} was written by another program; pass it as --checkpoint, and {ELSEWHERE}",
+    )
+    check_format(checkpoint, path)
+    return checkpoint
+
+
+def fingerprint(files: list[str]) -> torch.Tensor:
+    """A number for each training file, from a description that does not depend on where the data lies."""
+    return torch.tensor(sorted({seed_from(file) >> 1 for file in files}), dtype=torch.int64)
+
+
+def check_same_run(checkpoint: dict[str, Any], folder: Path, script: str, config: Any, files: torch.Tensor) -> None:
+    require(
+        checkpoint["script"] == script, f"{folder} holds a run of {checkpoint['script']}, not {script}; {ELSEWHERE}"
+    )
+    changed = list(differences(checkpoint["config"], config, ("data.", "model.")).values())
+    require(not changed, f"{folder} holds another run: {'; '.join(changed[:3])}; {ELSEWHERE}")
+    before = len(checkpoint["data_files"])
+    kept = int(torch.isin(checkpoint["data_files"], files).sum())
+    require(
+        2 * kept >= before,  # deleting a damaged file must not cost the run
+        f"{folder} was trained on another data set: {kept} of its {before} files are in this one; {ELSEWHERE}",
+    )
+    if kept != before or kept != len(files):
+        warn(f"the training data has changed: {len(files) - kept} files added, {before - kept} removed; resuming")

@@ -1,0 +1,19 @@
+# The GTA paper's best model (tsrt with SO(3) blocks) on MultiShapeNet, for GPUs.
+data:
+  dataset: msn
+  num_input_views: 5
+  num_target_views: 5
+  num_points: 2560
+model:
+  model_type: tsrt
+  args:
+    dim: 768
+    heads: 8
+    se3: 48
+    so3: 24
+    so2: 24
+training:
+  batch_size: 64
+  max_it: 4_000_000
+  lr_warmup: 10_000
+  decay_it: 2_000_000

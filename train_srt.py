@@ -1,0 +1,814 @@
+"""Train a Scene Representation Transformer: novel views of unseen scenes from a few posed images.
+
+    python train_srt.py                                       the demo: built-in scenes, two minutes on 2 cores
+    torchrun train_srt.py configs/msn.yaml /data/msn --wandb  the published model on MultiShapeNet
+    python train_srt.py CONFIG DATA --eval-only --test --full-scale
+    python train_srt.py CONFIG DATA --render
+
+`model.model_type` chooses among three models:
+
+    srt   improved SRT (Sajjadi et al. 2022, "Object Scene Representation Transformer", appendix A.4)
+    tsrt  SRT with geometric transform attention (Miyato et al. 2024, "GTA")
+    fast  tsrt's attention with a query per patch and normalised q and k (Jin et al. 2025, "LVSM"), and with
+          the intrinsics inside the pose block (Li et al. 2025, "Cameras as Relative Positional Encoding")
+
+srt and tsrt compute what the GTA repository's code does, and load its configs and checkpoints. Two things differ:
+every target view gets the same number of sampled pixels, and evaluation uses fixed views, not random ones.
+
+Shapes: B scenes, V views, H x W pixels, N tokens or queries a view, S pixels a query, C channels, d channels a head.
+"""
+
+import argparse
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from PIL.Image import Image
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import default_collate
+
+from common import camera_paths, cameras, metrics, pictures, ranks, signals
+from common.cameras import Cameras
+from common.checkpoint import load_weights
+from common.config import CONFIGS, load_config, split_overrides
+from common.demo_scenes import demo_scenes
+from common.errors import require, run_main
+from common.files import file_name
+from common.formats import clevr_tr, gta, msn, nmr, re10k
+from common.formats.scenes import Scenes
+from common.loader import micro_batches, prefetch, take, to_device, until_stopped
+from common.log import Log, describe_model, json_row
+from common.muon import Muon
+from common.order import item_at, random_for, seed_from
+from common.run import Run
+from common.run_folder import run_folder
+from common.schema import Count, Fraction, Free, Positive, Weight, Whole
+from common.speed import report_speed
+
+# ---- Config ----------------------------------------------------------------------------------------------------------
+
+
+@dataclass
+class DataConfig:
+    dataset: Literal["msn", "nmr", "clevrtr", "re10k", "demo"] = "msn"
+    path: Free[str | None] = None
+    num_input_views: Free[Count] = 5
+    num_target_views: Free[Count] = 5
+    num_points: Free[Count] = 2560  # target pixels a scene, shared equally among its target views
+    downsample: Free[Whole] = 0  # inputs keep every 2^downsample-th row and column
+    image_size: tuple[Count, Count] = (128, 128)  # height and width of demo and re10k images; others keep their own
+    demo_scenes: Count = 1000
+    kubric_basis: bool = True  # clevrtr: false reverses the cameras' x and y axes, as most of GTA's weights expect
+    frame_gap: Free[tuple[Count, Count]] = (25, 45)  # re10k: least and most frames from first input to last
+    eval_index: Free[str | None] = None  # re10k: pixelSplat's file of evaluation frames
+
+
+@dataclass
+class ModelArgs:
+    dim: Count = 768  # of the scene's tokens
+    heads: Count = 8
+    encoder_blocks: Count = 5
+    decoder_blocks: Count = 2
+    dropout: Fraction = 0.01
+    triv: Whole = 0  # tsrt, fast: a head's channels that no transform touches,
+    se3: Whole = 48  # those that the camera's pose transforms, in blocks of 4,
+    so3: Whole = 24  # its rotation, in blocks of 3 + 5,
+    so2: Whole = 24  # and the place in the image, in blocks of 2 + 2
+    conv_dim: Count = 768  # srt, tsrt: width of the last convolution
+    conv_blocks: Count = 3  # srt, tsrt: each halves the image
+    query_dim: Count = 180  # srt, tsrt
+    render_dim: Count = 1536  # srt, tsrt: width of the MLP that ends in a colour
+    pos_start_octave: int = -5  # srt: lowest octave in the code of a ray's origin
+    patch_size: Count = 8  # fast: side of an input token and of a query
+    camera_distance: Positive = 10.0  # fast: roughly how far the cameras are from what they see
+
+
+@dataclass
+class ModelConfig:
+    model_type: Literal["srt", "tsrt", "fast"] = "tsrt"
+    args: ModelArgs = field(default_factory=ModelArgs)
+
+    @property
+    def query_size(self) -> int:
+        return self.args.patch_size if self.model_type == "fast" else 1
+
+
+@dataclass
+class TrainingConfig:
+    batch_size: Count = 64  # over all ranks
+    micro_batch_size: Count | None = None  # scenes in one forward pass of one rank; gradients are accumulated
+    max_it: Count = 1_000_000
+    lr: Positive = 1e-4
+    lr_warmup: Whole = 2500
+    decay_it: Count = 4_000_000
+    decay_rate: Positive = 0.16
+    noadamW: bool = False  # Adam without weight decay
+    muon: bool = False  # Muon for the transformer blocks' matrices
+    grad_clip: Weight = 0.0  # largest gradient norm; 0 turns it off
+    mixed_prec: bool = True
+    compile: bool = False
+    num_workers: Whole = 4
+    print_every: Whole = 100
+    validate_every: Whole = 10_000
+    visualize_every: Whole = 10_000
+    checkpoint_every: Whole = 1000
+    backup_every: Whole = 25_000
+    keep_backups: Whole = 0  # 0 keeps all
+    speed_test_steps: Count = 100
+    model_selection_metric: Literal["psnr", "mse", "ssim"] = "psnr"
+    model_selection_mode: Literal["maximize", "minimize"] = "maximize"
+
+
+@dataclass
+class Config:
+    seed: Whole = 0
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    training: TrainingConfig = field(default_factory=TrainingConfig)
+
+    def __post_init__(self) -> None:
+        data, args, training = self.data, self.model.args, self.training
+        require(args.dim % args.heads == 0, "model.args.dim must be a multiple of model.args.heads")
+        require(args.conv_dim >= 8, "model.args.conv_dim must be at least 8")
+        if self.model.model_type != "srt":
+            head, blocks = args.dim // args.heads, args.triv + args.se3 + args.so3 + args.so2
+            require(blocks == head, f"model.args.triv + se3 + so3 + so2 is {blocks}, but dim / heads is {head}")
+            for name, size in (("se3", 4), ("so3", 8), ("so2", 4)):
+                require(getattr(args, name) % size == 0, f"model.args.{name} must be a multiple of {size}")
+        least = data.num_target_views * self.model.query_size**2
+        require(data.num_points >= least, f"data.num_points must be at least {least}: one query for each target view")
+        require(data.frame_gap[0] <= data.frame_gap[1], "data.frame_gap must be [least, most]")
+        require(training.decay_rate <= 1, "training.decay_rate must be at most 1")
+        mode = "minimize" if training.model_selection_metric == "mse" else "maximize"
+        require(training.model_selection_mode == mode, f"training.model_selection_mode must be {mode} for this metric")
+
+
+# ---- Data ------------------------------------------------------------------------------------------------------------
+
+
+class Views(NamedTuple):
+    """One scene, divided into what the model sees and what it must predict."""
+
+    name: str
+    images: Tensor  # [V, H, W, 3] uint8
+    inputs: Cameras  # [V]
+    target_images: Tensor
+    targets: Cameras
+
+
+class Batch(NamedTuple):
+    images: Tensor  # [B, V, H, W, 3] uint8
+    inputs: Cameras  # [B, V]
+    targets: Cameras  # [B, V]
+    corners: Tensor  # [B, V, N, 2]: the first pixel of each query
+    colours: Tensor  # [B, V, N, S, 3] uint8
+
+
+def open_scenes(data: DataConfig, split: str) -> Scenes:
+    if data.dataset == "demo":
+        require(data.path is None, f"data.dataset is demo, which reads no files, yet the data path is {data.path}")
+        return demo_scenes(split, data.demo_scenes, data.num_input_views + data.num_target_views, data.image_size)
+    eval_index = Path(data.eval_index).expanduser() if data.eval_index else None
+    readers: dict[str, tuple[Callable[[Path, str], Scenes], str]] = {
+        "msn": (msn.read_msn, msn.SOURCE),
+        "nmr": (nmr.read_nmr, nmr.SOURCE),
+        "clevrtr": (partial(clevr_tr.read_clevr_tr, kubric_basis=data.kubric_basis), clevr_tr.SOURCE),
+        "re10k": (partial(re10k.read_re10k, size=data.image_size, eval_index=eval_index), re10k.SOURCE),
+    }
+    read, source = readers[data.dataset]
+    root = Path(data.path or "").expanduser()
+    problem = f"{root} is not a folder" if data.path else "no data path was given"
+    require(
+        data.path and root.is_dir(), f"{problem}; name the {data.dataset} folder after CONFIG. Get it from {source}"
+    )
+    return read(root, split)
+
+
+def pick_views(scenes: Scenes, data: DataConfig, index: int, rng: np.random.Generator | None = None) -> Views:
+    """Random views of a scene for training; without `rng`, the fixed ones for evaluation."""
+    scene, inputs, targets = scenes.read(index), data.num_input_views, data.num_target_views
+    count = len(scene.world_to_camera)
+    order = list(scene.eval_views or range(count)) if rng is None else rng.permutation(count).tolist()
+    if data.dataset == "re10k":
+        if scene.eval_views is None:
+            order = re10k.pick_frames(count, inputs, targets, data.frame_gap, rng)
+        scene = re10k.with_unit_baseline(scene, order[0], order[:inputs][-1])
+    require(
+        inputs + targets <= len(order),
+        f"scene {scene.name} has {len(order)} views, fewer than data.num_input_views + data.num_target_views",
+    )
+    seen = cameras.subsample(*scene.load(order[:inputs]), step=2**data.downsample)
+    return Views(scene.name, *seen, *scene.load(order[inputs : inputs + targets]))
+
+
+def sample_queries(views: Views, num_points: int, size: int, rng: np.random.Generator) -> Batch:
+    """Different squares of size x size pixels from each target view. The result has no B yet."""
+    count, height, width, _ = views.target_images.shape
+    require(min(height, width) >= size, f"scene {views.name} has images smaller than model.args.patch_size")
+    rows, columns = -(-height // size), -(-width // size)
+    queries = min(num_points // (count * size**2), rows * columns)
+    cells = np.stack([rng.choice(rows * columns, queries, replace=False) for _ in range(count)])
+    corners = np.minimum(np.stack(np.divmod(cells, columns), -1) * size, [height - size, width - size])
+    pixels = corners[:, :, None] + np.indices((size, size)).reshape(2, -1).T  # [V, N, S, 2]
+    colours = views.target_images.numpy()[np.arange(count)[:, None, None], pixels[..., 0], pixels[..., 1]]
+    return Batch(views.images, views.inputs, views.targets, torch.from_numpy(corners), torch.from_numpy(colours))
+
+
+def make_batch(scenes: Scenes, config: Config, slots: range, it: int) -> Batch:
+    """One rank's part of batch `it`. Each scene depends only on the seed and its place in the stream."""
+    examples, sizes = [], {}
+    for slot in slots:
+        position = it * config.training.batch_size + slot
+        rng = random_for(config.seed, "train", position)
+        views = pick_views(scenes, config.data, item_at(position, config.seed, scenes.file_sizes), rng)
+        examples.append(sample_queries(views, config.data.num_points, config.model.query_size, rng))
+        sizes[views.images.shape, views.target_images.shape] = views.name
+    require(len(sizes) == 1, f"the images of scenes {' and '.join(sizes.values())} differ in size")
+    return default_collate(examples)
+
+
+# ---- Model -----------------------------------------------------------------------------------------------------------
+
+
+class Transforms(NamedTuple):
+    """Each token's block-diagonal matrix D (GTA, eq. 4): blocks of its view, then 2x2 turns of its own."""
+
+    matrix: Tensor  # [B, V, d - so2, d - so2]: the triv, se3 and so3 blocks of D
+    inverse: Tensor  # those of D^-1
+    cos: Tensor  # [B, V, N, 1, so2 / 2]: of the angles by which D^-1 turns
+    sin: Tensor
+
+
+def make_transforms(args: ModelArgs, views: Cameras, pixels: Tensor, with_intrinsics: bool = False) -> Transforms:
+    """The transforms of tokens that stand at `pixels` [..., N, 2]."""
+    pose = views.world_to_camera
+    harmonics = cameras.rotate_harmonics(pose[..., :3, :3])
+    if with_intrinsics:  # the 4x4 block maps to the image, which spans -1/2 to 1/2
+        to_image = views.intrinsics / F.pad(views.size.flip(-1), (0, 1), value=1)[..., None]
+        to_image[..., :2, 2] -= 0.5
+        pose = cameras.rigid(to_image, torch.zeros_like(to_image[..., 0])) @ pose
+    matrix = torch.diag_embed(pose.new_ones(*pose.shape[:2], args.triv + args.se3 + args.so3))
+    start = args.triv
+    for block in [pose] * (args.se3 // 4) + [*harmonics] * (args.so3 // 8):
+        end = start + block.shape[-1]
+        matrix[..., start:end, start:end] = block
+        start = end
+    frequencies = 2 * math.pi * 2.0 ** torch.arange(1 - args.so2 // 4, 1, device=pose.device)
+    angles = (frequencies[:, None] * (pixels / views.size[:, :, None])[..., None, :]).flatten(-2)[..., None, :]
+    return Transforms(matrix.float(), torch.linalg.inv_ex(matrix).inverse.float(), angles.cos(), angles.sin())
+
+
+def transform(x: Tensor, matrix: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Multiply the first channels of x [B, V, N, heads, d] by their view's matrix, and turn the rest in pairs."""
+    posed, turned = x.split([matrix.shape[-1], 2 * cos.shape[-1]], -1)
+    posed = (posed.flatten(2, 3) @ matrix.mT).view(posed.shape)
+    a, b = turned.unflatten(-1, (cos.shape[-1], 2)).unbind(-1)
+    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)
+    return torch.cat([posed, turned.to(posed.dtype)], -1)
+
+
+def mlp(widths: list[int], activation: Callable[[], nn.Module]) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for fan_in, fan_out in pairwise(widths):
+        linear = nn.Linear(fan_in, fan_out)
+        nn.init.xavier_uniform_(linear.weight)
+        nn.init.zeros_(linear.bias)
+        layers += [linear, activation()]
+    return nn.Sequential(*layers[:-1])
+
+
+class Block(nn.Module):
+    """Pre-norm attention and MLP on x [B, V, N, C]. With transforms, token i reads token j through D_i D_j^-1."""
+
+    is_translation: Tensor
+
+    def __init__(self, config: ModelConfig, width: int) -> None:
+        super().__init__()
+        args, fast = config.args, config.model_type == "fast"
+        self.heads = args.heads
+        self.norm = nn.LayerNorm(width)
+        self.to_q = nn.Linear(width, args.dim, bias=False)
+        self.to_kv = nn.Linear(args.dim, 2 * args.dim, bias=False)
+        self.to_out = nn.Linear(args.dim, width)
+        self.q_norm, self.k_norm = (nn.RMSNorm(args.dim // args.heads) if fast else nn.Identity() for _ in "qk")
+        self.dropout = nn.Dropout(args.dropout)
+        widen, gelu, narrow = mlp([width, 2 * args.dim, width], nn.GELU)
+        self.mlp = nn.Sequential(nn.LayerNorm(width), widen, gelu, nn.Dropout(args.dropout), narrow)
+        for linear in (self.to_q, self.to_kv, self.to_out):
+            std = linear.in_features**-0.5
+            nn.init.trunc_normal_(linear.weight, std=std, a=-2 * std, b=2 * std)
+        nn.init.zeros_(self.to_out.bias)
+        if fast:  # each block starts as the identity
+            nn.init.zeros_(self.to_out.weight)
+            nn.init.zeros_(narrow.get_parameter("weight"))
+
+        self.translation_scale = None
+        if config.model_type != "srt" and args.se3:
+            self.translation_scale = nn.Parameter(torch.tensor([1.0 if fast else 0.01]))
+            in_pose = F.pad(torch.ones(3, 1), (3, 0, 0, 1))
+            in_matrix = F.pad(torch.block_diag(*[in_pose] * (args.se3 // 4)), (args.triv, args.so3) * 2)
+            self.register_buffer("is_translation", in_matrix.bool(), persistent=False)
+
+    def scaled(self, matrix: Tensor) -> Tensor:
+        """D or D^-1 with this layer's own unit of length."""
+        if self.translation_scale is None:
+            return matrix
+        return torch.where(self.is_translation, matrix * self.translation_scale, matrix)
+
+    def keys_and_values(self, tokens: Tensor, at: Transforms | None) -> tuple[Tensor, Tensor]:
+        k, v = self.to_kv(tokens).unflatten(-1, (2, self.heads, -1)).unbind(-3)  # [B, V, N, heads, d]
+        k = self.k_norm(k)
+        if at is not None:
+            k, v = (transform(x, self.scaled(at.inverse), at.cos, at.sin) for x in (k, v))  # D^-1 k, D^-1 v
+        return k.flatten(1, 2).transpose(1, 2), v.flatten(1, 2).transpose(1, 2)  # [B, heads, V N, d]
+
+    def forward(self, x: Tensor, at: Transforms | None, memory: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """Attend to the keys and values in `memory`, or else among all views of x."""
+        normed = self.norm(x)
+        k, v = memory or self.keys_and_values(normed, at)
+        q = self.q_norm(self.to_q(normed).unflatten(-1, (self.heads, -1)))  # [B, V, N, heads, d]
+        if at is not None:
+            q = transform(q, self.scaled(at.matrix).mT, at.cos, at.sin)  # D^T q
+        out = F.scaled_dot_product_attention(q.flatten(1, 2).transpose(1, 2), k, v).transpose(1, 2).reshape(q.shape)
+        if at is not None:
+            out = transform(out, self.scaled(at.matrix), at.cos, -at.sin)  # D out
+        x = x + self.dropout(self.to_out(out.flatten(-2)))
+        return x + self.dropout(self.mlp(x))
+
+
+def ray_code(args: ModelArgs, views: Cameras, pixels: Tensor) -> Tensor:
+    """SRT's 180 numbers for the ray of each pixel [..., N, 2]: 15 octaves of its origin, then of its direction."""
+
+    def code(x: Tensor, first_octave: int) -> Tensor:
+        angles = x.float()[..., None] * (
+            math.pi * 2.0 ** torch.arange(first_octave, first_octave + 15, device=x.device)
+        )
+        return torch.cat([angles.flatten(-2).sin(), angles.flatten(-2).cos()], -1)
+
+    direction = code(cameras.ray_directions(views, pixels), 0)
+    origin = code(cameras.positions(views), args.pos_start_octave)
+    return torch.cat([origin[:, :, None].expand_as(direction), direction], -1)
+
+
+class PixelEncoder(nn.Module):
+    """The published encoder: convolutions down to a token per 8x8 pixels, then attention over all views."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.args, self.geometric = config.args, config.model_type == "tsrt"
+        self.convs = nn.Sequential()
+        channels, width = 3 if self.geometric else 3 + 180, self.args.conv_dim // 8
+        for _ in range(self.args.conv_blocks):
+            self.convs.extend([nn.Conv2d(channels, width, 3, 1, 1, bias=False), nn.ReLU(inplace=True)])
+            self.convs.extend([nn.Conv2d(width, 2 * width, 3, 2, 1, bias=False), nn.ReLU(inplace=True)])
+            channels = width = 2 * width
+        self.to_tokens = nn.Linear(channels, self.args.dim)  # the paper's 1x1 convolution
+        self.blocks = nn.ModuleList(Block(config, self.args.dim) for _ in range(self.args.encoder_blocks))
+
+    def forward(self, images: Tensor, views: Cameras) -> tuple[Tensor, Transforms | None]:
+        B, V, H, W, _ = images.shape
+        stride, at = 2**self.args.conv_blocks, None
+        if self.geometric:
+            at = make_transforms(self.args, views, cameras.pixel_grid(H, W, stride, images.device) + stride // 2)
+        else:
+            rays = ray_code(self.args, views, cameras.pixel_grid(H, W, 1, images.device))
+            images = torch.cat([images, rays.view(B, V, H, W, -1)], -1)
+        features = self.convs(images.flatten(0, 1).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # channels stay last
+        x = self.to_tokens(features.reshape(B, V, -1, features.shape[-1])).float()  # [B, V, N, C]
+        for block in self.blocks:
+            x = block(x, at)
+        return x, at
+
+
+class PixelDecoder(nn.Module):
+    """The published decoder: a query per pixel reads the scene, and an MLP turns it into a colour."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.args, self.geometric = config.args, config.model_type == "tsrt"
+        if self.geometric:
+            self.query = nn.Parameter(torch.randn(self.args.query_dim))
+        else:
+            self.query_mlp = mlp([180, 360, self.args.query_dim], nn.ReLU)
+        self.blocks = nn.ModuleList(Block(config, self.args.query_dim) for _ in range(self.args.decoder_blocks))
+        self.render_mlp = mlp(
+            [self.args.query_dim, *[self.args.render_dim] * 4, 3], partial(nn.LeakyReLU, inplace=True)
+        )
+
+    def forward(self, scene: "Encoding", views: Cameras, pixels: Tensor) -> Tensor:
+        if self.geometric:
+            x, at = self.query.expand(*pixels.shape[:3], -1), make_transforms(self.args, views, pixels)
+        else:
+            x, at = self.query_mlp(ray_code(self.args, views, pixels)).float(), None
+        for block, memory in zip(self.blocks, scene.memory, strict=True):
+            x = block(x, at, memory)
+        return self.render_mlp(x).float().sigmoid()[..., None, :]
+
+
+def locate_patches(args: ModelArgs, views: Cameras, corners: Tensor) -> tuple[Tensor, Transforms]:
+    """The Plucker coordinates [B, V, N, 6] of each patch's middle ray, and the patches' transforms."""
+    pose = views.world_to_camera
+    views = views._replace(world_to_camera=cameras.rigid(pose[..., :3, :3], pose[..., :3, 3] / args.camera_distance))
+    middles = corners + (args.patch_size - 1) / 2
+    directions = cameras.ray_directions(views, middles)
+    moments = torch.linalg.cross(cameras.positions(views)[:, :, None], directions)
+    return torch.cat([directions, moments], -1).float(), make_transforms(args, views, middles, with_intrinsics=True)
+
+
+class PatchEncoder(nn.Module):
+    """The fast encoder: a token is a linear function of a patch's colours, less the scene's mean, and of its ray."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.args = args = config.args
+        self.from_colours, self.from_ray = nn.Linear(3 * args.patch_size**2, args.dim), nn.Linear(6, args.dim)
+        self.blocks = nn.ModuleList(Block(config, args.dim) for _ in range(args.encoder_blocks))
+        self.norm = nn.LayerNorm(args.dim)
+
+    def forward(self, images: Tensor, views: Cameras) -> tuple[Tensor, Transforms]:
+        B, V, H, W, _ = images.shape
+        size = self.args.patch_size
+        colours = F.pad(4 * (images - images.mean((1, 2, 3), keepdim=True)), (0, 0, 0, -W % size, 0, -H % size))
+        patches = colours.unfold(2, size, size).unfold(3, size, size).reshape(B, V, -1, 3 * size**2)
+        rays, at = locate_patches(self.args, views, cameras.pixel_grid(H, W, size, images.device))
+        x = (self.from_colours(patches) + self.from_ray(rays)).float()
+        for block in self.blocks:
+            x = block(x, at)
+        return self.norm(x), at
+
+
+class PatchDecoder(nn.Module):
+    """The fast decoder: a query per patch, which starts from its ray and ends in all of the patch's colours."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.args = args = config.args
+        self.from_ray = nn.Linear(6, args.dim)
+        self.blocks = nn.ModuleList(Block(config, args.dim) for _ in range(args.decoder_blocks))
+        self.to_colours = nn.Sequential(nn.LayerNorm(args.dim), nn.Linear(args.dim, 3 * args.patch_size**2))
+
+    def forward(self, scene: "Encoding", views: Cameras, corners: Tensor) -> Tensor:
+        rays, at = locate_patches(self.args, views, corners)
+        x = self.from_ray(rays).float()
+        for block, memory in zip(self.blocks, scene.memory, strict=True):
+            x = block(x, at, memory)
+        return scene.mean_colour[:, None, None, None] + self.to_colours(x).float().unflatten(-1, (-1, 3)) / 8
+
+
+class Encoding(NamedTuple):
+    memory: list[tuple[Tensor, Tensor]]  # each decoder block's keys and values
+    reference: Tensor  # [B, 1, 4, 4]: the first input camera, to which all poses are relative
+    mean_colour: Tensor  # [B, 3]
+
+
+class SRT(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.query_size, fast = config.query_size, config.model_type == "fast"
+        self.encoder = PatchEncoder(config) if fast else PixelEncoder(config)
+        self.decoder: Any = PatchDecoder(config) if fast else PixelDecoder(config)
+
+    def encode(self, images: Tensor, inputs: Cameras) -> Encoding:
+        images, reference = images / 255, inputs.world_to_camera[:, :1]
+        tokens, at = self.encoder(images, cameras.relative_to(inputs, reference))
+        memory = [block.keys_and_values(tokens, at) for block in self.decoder.blocks]
+        return Encoding(memory, reference, images.mean((1, 2, 3)))
+
+    def decode(self, scene: Encoding, targets: Cameras, corners: Tensor) -> Tensor:
+        """The colours [B, V, N, S, 3] of the queries at `corners` [B, V, N, 2]."""
+        return self.decoder(scene, cameras.relative_to(targets, scene.reference), corners)
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.decode(self.encode(batch.images, batch.inputs), batch.targets, batch.corners)
+
+
+def compute_loss(predicted: Tensor, batch: Batch) -> dict[str, Tensor]:
+    """Means over the batch. "loss" is minimised, and every entry is logged."""
+    return {"loss": F.mse_loss(predicted, batch.colours / 255)}
+
+
+def make_optimizer(model: SRT, training: TrainingConfig) -> torch.optim.Optimizer:
+    decay = 0.0 if training.noadamW else 0.01
+    if training.muon:
+        matrices = [weight for name, weight in model.named_parameters() if ".blocks." in name and weight.ndim == 2]
+        return Muon(model.parameters(), matrices, weight_decay=decay, betas=(0.9, 0.95))
+    return torch.optim.AdamW(model.parameters(), weight_decay=decay, fused=True)
+
+
+def autocast(training: TrainingConfig, device: torch.device) -> torch.autocast:
+    enabled = training.mixed_prec and device.type == "cuda"
+    old_card = enabled and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.autocast(device.type, torch.float16 if old_card else torch.bfloat16, enabled)
+
+
+# ---- Evaluation, pictures and export ---------------------------------------------------------------------------------
+
+
+@torch.no_grad()
+def render(model: SRT, views: Views, targets: Cameras, config: Config, chunk: int = 8192) -> Tensor:
+    """Whole images [V, H, W, 3] from `targets`. The scene is encoded once, and decoded `chunk` queries at a time."""
+    (height, width), size, device = targets.size[0].tolist(), model.query_size, views.images.device
+    corners, images = cameras.pixel_grid(height, width, size, device), []
+    with autocast(config.training, device):
+        scene = model.eval().encode(views.images[None], take(views.inputs, None))
+        for view in range(len(targets.size)):
+            target = take(targets, (None, slice(view, view + 1)))
+            colours = torch.cat([model.decode(scene, target, part[None, None])[0, 0] for part in corners.split(chunk)])
+            patches = colours.view(-(-height // size), -1, size, size, 3)
+            images.append(patches.transpose(1, 2).flatten(0, 1).flatten(1, 2)[:height, :width])
+    return torch.stack(images).clamp(0, 1)
+
+
+@torch.no_grad()
+def evaluate(
+    model: SRT, scenes: Scenes, config: Config, device: torch.device, max_eval: int | None, full_scale: bool
+) -> dict[str, float]:
+    """Means over all target images. Scenes go through one at a time, so a score cannot depend on the ranks."""
+    indices, rows = ranks.my_share(scenes.chosen(max_eval)), []
+    loaded = prefetch(partial(pick_views, scenes, config.data), indices, config.training.num_workers, device)
+    for index, views in zip(indices, until_stopped(loaded), strict=False):
+        if full_scale:
+            predicted, truth = render(model, views, views.targets, config), views.target_images / 255
+        else:
+            on_cpu, rng = views._replace(target_images=views.target_images.cpu()), random_for("eval", index)
+            batch = to_device(take(sample_queries(on_cpu, config.data.num_points, model.query_size, rng), None), device)
+            with autocast(config.training, device):
+                predicted, truth = model.eval()(batch)[0].clamp(0, 1), batch.colours[0] / 255
+        mse = (predicted - truth).square().mean((1, 2, 3))
+        guess_mse = ((views.images / 255).mean((0, 1, 2)) - truth).square().mean((1, 2, 3))
+        scores = {"psnr": metrics.psnr(mse), "mse": mse, "psnr_mean_colour": metrics.psnr(guess_mse)}
+        if full_scale:
+            scores["ssim"] = metrics.ssim(predicted, truth)
+        rows.append({key: values.mean().item() for key, values in scores.items()})
+    return ranks.mean_across_ranks(rows)
+
+
+def visualize(model: SRT, scenes: Scenes, config: Config, device: torch.device, max_eval: int | None) -> Image | None:
+    """A row for each of a few scenes: its inputs, then truth beside prediction for two targets."""
+    rows = []
+    indices = scenes.chosen(min(max_eval or 4, 4)) if ranks.rank() == 0 else []
+    for views in until_stopped(prefetch(partial(pick_views, scenes, config.data), indices, 0, device)):
+        rows.append([(f"input {i + 1}", image) for i, image in enumerate(views.images)])
+        for truth, predicted in zip(
+            views.target_images, render(model, views, take(views.targets, slice(2)), config), strict=False
+        ):
+            score = metrics.psnr((predicted - truth / 255).square().mean())
+            rows[-1] += [("truth", truth), (f"predicted {score:.1f} dB", predicted)]
+    return pictures.grid(rows) if rows and not signals.received else None
+
+
+def export_renders(model: SRT, scenes: Scenes, config: Config, device: torch.device, count: int, folder: Path) -> None:
+    """An animation for each of a few scenes: an orbit or, for a video, the way from the first input to the last."""
+    for number, index in ranks.my_share(list(enumerate(scenes.chosen(count)))):
+        views = pick_views(scenes, config.data, index)
+        poses = torch.cat([views.inputs.world_to_camera, views.targets.world_to_camera])
+        if config.data.dataset == "re10k":
+            path = camera_paths.there_and_back(poses[0], poses[max(len(views.images) - 1, 1)], frames=36)
+        else:
+            path = camera_paths.orbit(poses, frames=36)
+        targets = take(views.targets, [0] * len(path))._replace(world_to_camera=path)
+        frames = render(model, to_device(views, device), to_device(targets, device), config)
+        inputs = [(f"input {i + 1}", image) for i, image in enumerate(views.images)]
+        file = folder / f"{number}_{file_name(views.name)}.gif"
+        pictures.save_animation(file, [pictures.grid([[*inputs, ("predicted", frame)]]) for frame in frames])
+        print(f"wrote {file}", flush=True)
+
+
+# ---- Training --------------------------------------------------------------------------------------------------------
+
+
+def parse_args() -> argparse.Namespace:
+    usage = "%(prog)s [CONFIG [DATAPATH]] [flags] [section.key=value ...]"
+    parser = argparse.ArgumentParser(usage=usage, description=__doc__.splitlines()[0], allow_abbrev=False)
+    add = parser.add_argument
+    add("config", nargs="?", type=Path, default=CONFIGS / "srt_demo.yaml", help="a YAML file (default: the demo's)")
+    add("datapath", nargs="?", help="the data's folder; overrides data.path")
+    add("--outdir", type=Path, metavar="DIR", help="the run folder (default: runs/<config name>)")
+    add("--seed", type=int, metavar="N", help="override the config's seed, and add seedN/ to the run folder")
+    add("--exit-after", type=int, metavar="N", help="end the run once N updates in all are done, in place of max_it")
+    add("--evalnow", action="store_true", help="evaluate at start-up, then train")
+    add("--visnow", action="store_true", help="draw at start-up, then train")
+    add("--test", action="store_true", help="evaluate on the test split, which never selects model_best.pt")
+    add("--max-eval", type=int, metavar="N", help="evaluate at most N items")
+    add("--full-scale", action="store_true", help="evaluate whole items instead of samples of them")
+    add("--eval-only", action="store_true", help="evaluate, print the scores as JSON and exit")
+    add("--checkpoint", type=Path, metavar="FILE", help="weights to evaluate, export or start a new run from")
+    add("--print-model", action="store_true", help="list the modules and the parameters' shapes")
+    add("--wandb", action="store_true", help="mirror config, scalars and pictures to wandb")
+    add("--rtpt", metavar="INITIALS", help="show time left and best score in the process title")
+    add("--speed_test", type=int, nargs="?", const=1, metavar="N", help="time steps with the batch divided by N")
+    add("--render", action="store_true", help="write animations of a few scenes and exit")
+    overrides, rest = split_overrides(sys.argv[1:])
+    args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
+    for flag, least in (("--seed", 0), ("--exit-after", 0), ("--max-eval", 1), ("--speed_test", 1)):
+        value = getattr(args, flag[2:].replace("-", "_"))
+        require(value is None or value >= least, f"{flag} must be at least {least}")
+    return args
+
+
+def get_lr(it: int, training: TrainingConfig) -> float:
+    """The rate of the update that follows `it` finished ones: a linear warm-up, then an exponential decay."""
+    if it < training.lr_warmup:
+        return training.lr * it / training.lr_warmup
+    return training.lr * training.decay_rate ** ((it - training.lr_warmup) / training.decay_it)
+
+
+def init_ddp() -> torch.device:
+    """Join the other ranks if torchrun started us, and return this rank's device."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        require(device.index < torch.cuda.device_count(), "there are more ranks than GPUs; lower --nproc-per-node")
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")
+        torch.backends.cudnn.benchmark = True
+    if "RANK" in os.environ:  # gloo carries flags and scores, which then need not wait for the GPU
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    return device
+
+
+def wrap_model(model: nn.Module, training: TrainingConfig, device: torch.device) -> Any:
+    """The model as training calls it. Evaluation and checkpoints use the bare one."""
+    if ranks.world_size() > 1:
+        # Looking for unused parameters keeps DDP from reordering its sums after a step, which would change the bits.
+        model = DistributedDataParallel(model, find_unused_parameters=device.type == "cpu")
+    return torch.compile(model) if training.compile else model
+
+
+def train_step(
+    model: Any,
+    optimizer: torch.optim.Optimizer,
+    scaler: torch.amp.GradScaler,
+    config: Config,
+    batch: Batch,
+    it: int,
+    mark: Callable[[str], None] = lambda phase: None,
+) -> dict[str, float] | None:
+    """One update. Returns the losses, or None if all ranks skipped it because one met a non-finite value."""
+    training, weights = config.training, list(model.parameters())
+    torch.manual_seed(seed_from(config.seed, "dropout", it, ranks.rank()))
+    model.train()
+    totals: dict[str, Tensor] = {}
+    parts = micro_batches(batch, training.micro_batch_size)
+    for part, share in parts:
+        with model.no_sync() if ranks.world_size() > 1 and part is not parts[-1][0] else nullcontext():
+            with autocast(training, weights[0].device):
+                output = model(part)
+            mark("forward")
+            losses = compute_loss(output, part)
+            mark("loss")
+            scaler.scale(losses["loss"] * share).backward()
+            mark("backward")
+        totals = {key: totals.get(key, 0) + loss.detach() * share for key, loss in losses.items()}
+
+    scaler.unscale_(optimizer)
+    totals["grad_norm"] = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+    values = dict(zip(totals, torch.stack(list(totals.values())).tolist(), strict=True))  # the step's one host sync
+    finite = not ranks.any_rank(not all(map(math.isfinite, values.values())))
+    if finite:
+        if training.grad_clip:
+            nn.utils.clip_grads_with_norm_(weights, training.grad_clip, totals["grad_norm"])
+        for group in optimizer.param_groups:
+            group["lr"] = get_lr(it, training)
+        scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
+    mark("update")
+    return values if finite else None
+
+
+def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, device: torch.device, folder: Path) -> None:
+    """Time each phase of a step: with CUDA events on a GPU, which do not stall it, and else with the wall clock."""
+    marks: list[tuple[str, Any]] = []
+
+    def mark(phase: str) -> None:
+        if device.type == "cuda":
+            marks.append((phase, torch.cuda.Event(enable_timing=True)))
+            marks[-1][1].record()
+        else:
+            marks.append((phase, time.perf_counter()))
+
+    def milliseconds(start: Any, end: Any) -> float:
+        return start.elapsed_time(end) if device.type == "cuda" else (end - start) * 1e3
+
+    warm_up, starts = min(10, 1 + training.speed_test_steps // 4), []
+    mark("start")
+    for it in range(warm_up + training.speed_test_steps):
+        starts.append(len(marks) - 1)
+        batch = next(batches)
+        mark("data")
+        step(batch, it, mark)
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    laps = [(phase, milliseconds(start, end)) for (_, start), (phase, end) in pairwise(marks)]
+    steps = [laps[first:last] for first, last in pairwise([*starts[warm_up:], len(laps)])]
+    report_speed(steps, training.batch_size, device, folder)
+
+
+def due(it: int, every: int) -> bool:
+    return every > 0 and it > 0 and it % every == 0
+
+
+def main() -> None:
+    args = parse_args()
+    config = load_config(Config, args.config, args.overrides, args.datapath, args.seed, gta.translate_config)
+    training, split = config.training, "test" if args.test else "val"
+    folder = run_folder(args.config, args.outdir, None if args.checkpoint and args.render else args.seed)
+    device = init_ddp()
+    torch.manual_seed(seed_from(config.seed, "weights"))
+    model = SRT(config.model).to(device)
+    describe_model(model, args.print_model)
+
+    if args.eval_only or args.render:
+        held_out = open_scenes(config.data, split)
+        require(len(held_out), f"{config.data.path} has no {split} scenes")
+        stored = load_weights(model, args.checkpoint or folder / "model.pt", config, gta.translate_checkpoint)
+        if args.render:
+            export_renders(model, held_out, config, device, min(args.max_eval or 4, 4), folder / "render")
+        if args.eval_only:
+            scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale)
+            ranks.say(json_row(stored["it"], stored["t"], split, scores))
+        return
+
+    if args.speed_test:
+        training.batch_size = max(training.batch_size // args.speed_test // ranks.world_size(), 1) * ranks.world_size()
+    train_set = open_scenes(config.data, "train")
+    require(len(train_set), f"{config.data.path} has no train scenes")
+    batch_at = partial(make_batch, train_set, config, ranks.my_slots(training.batch_size))
+    optimizer = make_optimizer(model, training)
+    scaler = torch.amp.GradScaler(device.type, enabled=autocast(training, device).fast_dtype == torch.float16)
+    if args.speed_test:
+        step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
+        speed_test(step, prefetch(batch_at, range(10**9), training.num_workers, device), training, device, folder)
+        return
+
+    held_out = open_scenes(config.data, split)
+    ranks.say(
+        f"data: {len(train_set):,} train and {len(held_out):,} {split} scenes; {ranks.world_size()} x {device.type}"
+    )
+    if not len(held_out):
+        ranks.warn(f"{config.data.path} has no {split} scenes, so nothing will be scored")
+    for scenes in filter(len, (train_set, held_out)):
+        pick_views(scenes, config.data, 0)  # unusable data should fail now, not at the first evaluation
+    require(args.full_scale or training.model_selection_metric != "ssim", "selecting by ssim needs --full-scale")
+
+    run = Run(folder, Path(__file__).stem, config, train_set.files, model=model, optimizer=optimizer, scaler=scaler)
+    if args.checkpoint and not run.resumed:
+        load_weights(model, args.checkpoint, config, gta.translate_checkpoint)
+    start, end = run.it, max(run.it, training.max_it if args.exit_after is None else args.exit_after)
+    log = Log(run, end)
+    if start == end and log.has_scores(split) and log.has_pictures() and not (args.evalnow or args.visnow):
+        ranks.say(f"{folder} has finished; raise training.max_it or --exit-after to go on")
+        return
+    step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
+    batches = prefetch(batch_at, range(start, end), training.num_workers, device)
+    signals.catch_stop_signals()
+    log.begin(args.wandb, args.rtpt)
+
+    for it in range(start, end + 1):  # the first pass trains nothing: it does what a stopped job left undone
+        first, last = it == start, it == end
+        if not first:
+            began = time.perf_counter()
+            batch = next(batches)
+            loaded = time.perf_counter()
+            log.step(step(batch, it - 1), data_time=loaded - began, compute_time=time.perf_counter() - loaded)
+        stop = signals.stop_requested()
+        validate = (first and args.evalnow) or (
+            (last or due(it, training.validate_every)) and not log.has_scores(split)
+        )
+        draw = (first and args.visnow) or ((last or due(it, training.visualize_every)) and not log.has_pictures())
+        backup = due(it, training.backup_every)
+
+        if last or due(it, training.print_every):
+            log.training(epoch=it * training.batch_size / len(train_set), lr=get_lr(max(it - 1, 0), training))
+        if stop or validate or draw or backup or due(it, training.checkpoint_every):
+            run.save(backup)  # first, so that nothing is lost if the job dies while it evaluates
+        if validate and not stop:
+            scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale)
+            if not (stop := signals.stop_requested()):
+                if split == "val":
+                    run.save_if_best(scores, training.model_selection_metric, training.model_selection_mode)
+                log.scores(split, scores)
+        if draw and not stop:
+            log.picture(split, visualize(model, held_out, config, device, args.max_eval))
+            log.picture("train", visualize(model, train_set, config, device, args.max_eval))
+        if stop or ((validate or draw) and signals.stop_requested()):
+            break
+    log.close()
+
+
+if __name__ == "__main__":
+    run_main(main)
