@@ -43,7 +43,7 @@ def read_msn(root: Path, split: str) -> Scenes:
             warn(f"{folder} has no dataset_info.json, so the records of {len(paths)} shards must be counted first")
         sizes = tuple(len(tfrecords.record_offsets(path)) for path in paths)
     files = [f"{path.name} {tfrecords.first_checksum(path)}" for path, size in zip(paths, sizes, strict=True) if size]
-    order = range(sum(sizes)) if split == "train" else list(tfds_order(sizes))
+    order = np.fromiter(tfds_order(sizes), np.int32)
     return Scenes(partial(_read_scene, paths, sizes), sizes, files, order)
 
 

@@ -46,14 +46,15 @@ class Scenes:
     read: Callable[[int], Scene]  # runs in loader workers, so it should pickle: a partial, not a lambda
     file_sizes: tuple[int, ...]  # scenes in each file, in order; (count,) if they do not share files
     files: list[str]  # tells this data from other data on a resume; no absolute paths
-    published_order: Sequence[int] | None = None  # if papers score the first N scenes of some order
+    published_order: np.ndarray | None = None  # if papers score the first N scenes of some order
 
     def __len__(self) -> int:
         return sum(self.file_sizes)
 
     def chosen(self, limit: int | None) -> Sequence[int]:
         """The scenes to evaluate or draw, if there may be only `limit`."""
-        return evenly_spaced(len(self), limit) if self.published_order is None else self.published_order[:limit]
+        order = self.published_order
+        return evenly_spaced(len(self), limit) if order is None else order[:limit].tolist()
 
 
 def locate(index: int, file_sizes: Sequence[int]) -> tuple[int, int]:

@@ -1,0 +1,22 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def real_data():
+    """A folder of data sets that cannot be committed; docs/development.md lists them."""
+    folder = os.environ.get("TRAIN3D_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("TRAIN3D_TEST_DATA is not set")
+    return Path(folder)

@@ -1,0 +1,82 @@
+"""Run the scripts as users do, on configs small enough for a test."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+FIXTURES = ROOT / "tests/fixtures"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+if sys.platform == "darwin":
+    ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo0"
+
+
+class Job:
+    """One script with its tiny config, and a run folder."""
+
+    def __init__(self, name, folder, script=None, config=None):
+        self.name, self.folder = name, Path(folder)
+        self.script = script or ROOT / f"train_{name}.py"
+        self.config = config or ROOT / f"tests/configs/{name}.yaml"
+
+    def start(self, *words, ranks=0, env=None, **options):
+        launcher = [*TORCHRUN, f"--nproc-per-node={ranks}"] if ranks else [sys.executable]
+        command = [*launcher, self.script, self.config, "--outdir", self.folder, *words]
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.folder.parent} | options
+        return subprocess.Popen([*map(str, command)], text=True, env=os.environ | ENVIRONMENT | (env or {}), **options)
+
+    def run(self, *words, **options):
+        result = finish(self.start(*words, **options))
+        assert result.returncode == 0, result.stderr
+        return result
+
+    def refusal(self, *words, **options):
+        """The message of a command that must fail cleanly."""
+        result = finish(self.start(*words, **options))
+        assert result.returncode != 0, result.stdout
+        assert "Traceback" not in result.stderr and len(result.stderr.splitlines()) <= 2, result.stderr
+        return result.stderr
+
+    def scores(self, *words, **options):
+        return json.loads(self.run("--eval-only", *words, **options).stdout.splitlines()[-1])
+
+    def rows(self, split=None):
+        rows = [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+        return [row for row in rows if split in (None, row["split"])]
+
+    def checkpoint(self, name="model.pt"):
+        return torch.load(self.folder / name, weights_only=True)
+
+    def wait_until_training(self, process, steps=3):
+        log = self.folder / "metrics.jsonl"
+        before = log.read_text().count("\n") if log.exists() else 0
+        wait_for(lambda: log.exists() and log.read_text().count("\n") >= before + steps, process)
+
+
+def finish(process, timeout=180):
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def wait_for(condition, process, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        if process.poll() is not None or time.monotonic() > deadline:
+            process.kill()
+            raise AssertionError(f"the job ended or hung: {finish(process).stderr}")
+        time.sleep(0.02)
+
+
+def assert_same_bits(a, b):
+    assert a["it"] == b["it"]
+    torch.testing.assert_close(a["model"], b["model"], rtol=0, atol=0)
+    torch.testing.assert_close(a["optimizer"]["state"], b["optimizer"]["state"], rtol=0, atol=0)

@@ -1,0 +1,141 @@
+"""What every script promises, checked on real processes."""
+
+import json
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import torch
+
+from tests.jobs import Job, assert_same_bits, finish
+
+SCRIPTS = ["srt"]
+FOREVER = ("training.max_it=1e9",)
+
+
+@pytest.fixture(scope="module", params=SCRIPTS)
+def finished(request, tmp_path_factory):
+    """An unbroken run of 12 steps. Tests leave it as it is."""
+    job = Job(request.param, tmp_path_factory.mktemp(request.param) / "run")
+    job.run()
+    return job
+
+
+@pytest.fixture
+def job(finished, tmp_path):
+    return Job(finished.name, tmp_path / "run")
+
+
+@pytest.fixture
+def copy(finished, job):
+    shutil.copytree(finished.folder, job.folder)
+    return job
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_run_keeps_its_cadence(finished):
+    assert [row["it"] for row in finished.rows("train")] == list(range(1, 13))
+    assert [row["it"] for row in finished.rows("val")] == [4, 8, 12]
+    pictures = sorted(path.name for path in (finished.folder / "vis").iterdir())
+    assert pictures == [f"{split}_{it:07d}.png" for split in ("train", "val") for it in (8, 12)]
+    checkpoint = finished.checkpoint()
+    assert (checkpoint["format_version"], checkpoint["script"], checkpoint["it"]) == (1, f"train_{finished.name}", 12)
+
+
+def test_a_resumed_run_ends_on_the_same_bits(finished, job):
+    job.run("--exit-after", 5)
+    with open(job.folder / "metrics.jsonl", "a") as file:  # as a kill leaves it
+        file.write('{"it": 6, "t": 1, "split": "train", "loss": 1}\n{"it": 7, "t"')
+    Job(job.name, job.folder, config=job.folder / "config.yaml").run("training.num_workers=2")
+    assert_same_bits(job.checkpoint(), finished.checkpoint())
+    assert [row["loss"] for row in job.rows("train")] == [row["loss"] for row in finished.rows("train")]
+
+
+def test_a_finished_run_and_its_evaluation_change_nothing(copy):
+    before = contents(copy.folder)
+    assert "has finished" in copy.run().stdout
+    assert copy.scores() == copy.rows("val")[-1]
+    assert contents(copy.folder) == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1], ids=lambda number: number.name)
+def test_a_signal_to_the_whole_group_saves_the_current_step(job, number):
+    process = job.start(*FOREVER, "training.num_workers=2", "training.checkpoint_every=0", start_new_session=True)
+    job.wait_until_training(process)
+    os.killpg(process.pid, number)
+    result = finish(process, timeout=30)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert job.checkpoint()["it"] == job.rows()[-1]["it"] >= 3
+
+
+def test_two_ranks_train_like_one_and_stop_together(finished, job):
+    process = job.start(*FOREVER, "training.num_workers=1", ranks=2)
+    job.wait_until_training(process, steps=16)
+    process.send_signal(signal.SIGTERM)
+    finish(process, timeout=30)
+    rows = job.rows("train")
+    assert [row["it"] for row in rows] == list(range(1, job.checkpoint()["it"] + 1))
+    assert rows[11]["loss"] == pytest.approx(finished.rows("train")[11]["loss"], rel=0.05)  # dropout differs
+    job.run("--exit-after", len(rows) + 1)
+    assert job.checkpoint()["it"] == len(rows) + 1
+
+
+def test_scores_do_not_depend_on_the_ranks(finished):
+    assert finished.scores(ranks=3) == finished.rows("val")[-1]
+
+
+def test_a_second_job_is_refused_until_the_first_is_dead(job):
+    process = job.start(*FOREVER)
+    job.wait_until_training(process, steps=5)
+    try:
+        assert "in use by another job" in job.refusal()
+    finally:
+        process.kill()
+    finish(process)
+    assert "resuming" in job.run("--exit-after", 1).stdout
+
+
+def test_a_damaged_checkpoint_is_named_with_the_newest_backup(job):
+    job.run("training.backup_every=3", "training.keep_backups=2")
+    assert sorted(path.name for path in job.folder.glob("model_[0-9]*.pt")) == ["model_12.pt", "model_9.pt"]
+    content = (job.folder / "model.pt").read_bytes()
+    (job.folder / "model.pt").write_bytes(content[: len(content) // 2])
+    before = contents(job.folder)
+    message = job.refusal()
+    assert "model.pt: damaged" in message and "model_12.pt" in message
+    assert contents(job.folder) == before
+
+
+@pytest.mark.parametrize("change, message", [({"script": "other"}, "--outdir"), ({"format_version": 99}, "update")])
+def test_another_scripts_folder_or_a_newer_format_is_refused(copy, change, message):
+    torch.save(copy.checkpoint() | change, copy.folder / "model.pt")
+    assert message in copy.refusal()
+
+
+def test_a_checkpoint_starts_a_new_run_and_test_scores_select_nothing(finished, job):
+    job.run("--checkpoint", finished.folder / "model.pt", "--exit-after", 0, "--test")
+    torch.testing.assert_close(job.checkpoint()["model"], finished.checkpoint()["model"], rtol=0, atol=0)
+    assert [(row["it"], row["split"]) for row in job.rows()] == [(0, "test")]
+    assert not (job.folder / "model_best.pt").exists()
+
+
+def test_speed_test_reports_and_trains_nothing(job):
+    lines = job.run("--speed_test", "training.speed_test_steps=7", "--wandb").stdout.splitlines()
+    figures, times = json.loads(lines[-1]), np.load(job.folder / "time.npy")
+    assert [line.split()[1] for line in lines[-6:-1]] == ["data", "forward", "loss", "backward", "update"]
+    assert figures.keys() == {"ms_per_step", "p10", "p90", "items_per_s", "peak_memory_mb", "device"}
+    assert len(times) == 7 and figures["ms_per_step"] == pytest.approx(np.median(times), abs=1e-3)
+    assert [path.name for path in job.folder.iterdir()] == ["time.npy"]
+
+
+def test_wandb_keeps_one_id_across_a_resume(job):
+    job.run("--wandb", "--rtpt", "AB", "--exit-after", 2)
+    job.run("--wandb", "--rtpt", "AB", "--exit-after", 3)
+    runs = list(job.folder.glob("wandb/offline-run-*"))
+    assert len(runs) == 2 and {run.name.split("-")[-1] for run in runs} == {job.checkpoint()["run_id"]}
+    assert all(list(run.glob("files/media/images/**/*.png")) for run in runs)

@@ -1,0 +1,207 @@
+import hashlib
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from common import cameras
+from common.demo_scenes import Solid, World, demo_scenes, make_world, trace
+from common.errors import UserError
+from common.formats.clevr_tr import read_clevr_tr
+from common.formats.msn import read_msn, tfds_order
+from common.formats.nmr import read_nmr
+from common.formats.re10k import pick_frames, read_re10k
+from common.order import random_for
+from tests.jobs import FIXTURES
+from tests.scene_files import MARK, write_clevr_tr, write_msn, write_nmr, write_re10k
+from train_srt import DataConfig, open_scenes, pick_views
+
+MSN = FIXTURES / "msn_tfds"
+SHARD = "kubric_frames-train.tfrecord-00000-of-00002"
+
+
+def assert_dot_is_at_mark(images, views, tolerance=0.1):
+    brightness = images[..., 0].flatten(1).double()
+    found = brightness @ cameras.pixel_grid(*images.shape[1:3]).double() / brightness.sum(1, keepdim=True)
+    pixels, depths = cameras.project(views, torch.from_numpy(MARK)[None])
+    assert (depths > 0).all()
+    torch.testing.assert_close(pixels[:, 0], found, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "write, read",
+    [
+        (write_msn, read_msn),
+        (write_nmr, read_nmr),
+        (lambda root: write_nmr(root, rows=3), read_nmr),
+        (write_clevr_tr, read_clevr_tr),
+        (write_clevr_tr, lambda root, split: read_clevr_tr(root, split, kubric_basis=False)),
+        (write_re10k, lambda root, split: read_re10k(root, split, (48, 48))),
+        (write_re10k, lambda root, split: read_re10k(root, split, (40, 96))),
+    ],
+    ids=["msn", "nmr", "nmr 3x4", "clevr", "clevr reversed axes", "re10k", "re10k wide"],
+)
+def test_a_known_point_projects_to_its_pixel_in_every_view(tmp_path, write, read):
+    root = write(tmp_path / "data")
+    for split in ("train", "val", "test"):
+        scene = read(root, split).read(0)
+        assert_dot_is_at_mark(*scene.load(range(len(scene.world_to_camera))))
+
+
+def test_half_size_inputs_keep_odd_pixels_and_their_rays(tmp_path):
+    data = DataConfig("clevrtr", str(write_clevr_tr(tmp_path)), num_input_views=2, num_target_views=2, downsample=1)
+    scenes = open_scenes(data, "test")
+    views = pick_views(scenes, data, 0)
+    assert views.images.shape == (2, 120, 160, 3) and views.target_images.shape == (2, 240, 320, 3)
+    assert torch.equal(views.images, scenes.read(0).load([0, 1])[0][:, 1::2, 1::2])
+    assert_dot_is_at_mark(views.images, views.inputs)
+
+
+@pytest.mark.parametrize("version", ["msn", "msn_hard"])
+@pytest.mark.parametrize("split", ["train", "val", "test"])
+def test_msn_gives_the_colours_rays_and_order_of_tfds(version, split):
+    expected = json.loads((MSN / "expected.json").read_text())["data_dirs"][version][split]
+    scenes = read_msn(MSN / version, split)
+    for index, wanted in zip(scenes.chosen(None), expected, strict=True):
+        scene = scenes.read(index)
+        images, views = scene.load(range(10))
+        assert scene.name == wanted["scene_name"]
+        assert hashlib.sha256(images.numpy().tobytes()).hexdigest() == wanted["color_sha256"]
+        np.testing.assert_allclose(cameras.positions(views), wanted["ray_origins"], atol=1e-5)
+        for view, details in wanted.get("views", {}).items():
+            for pixel in details["pixels"]:
+                assert images[int(view)][tuple(pixel["pixel"])].tolist() == pixel["color"]
+                direction = cameras.ray_directions(views, torch.tensor([pixel["pixel"]]))[int(view), 0]
+                np.testing.assert_allclose(direction, pixel["ray_direction"], atol=1e-5)
+
+
+def test_tfds_order_takes_sixteen_records_from_sixteen_shards_in_turn():
+    order = list(tfds_order([20] * 17))
+    first_round = [20 * shard + i for shard in range(16) for i in range(16)]
+    second_round = [20 * shard + i for shard in range(16) for i in range(16, 20)]
+    assert order == first_round + second_round + list(range(320, 340))
+
+
+def test_msn_evaluates_the_first_scenes_and_others_are_evenly_spaced(tmp_path):
+    assert list(read_msn(write_msn(tmp_path / "msn", val=(6,)), "val").chosen(3)) == [0, 1, 2]
+    assert list(read_nmr(write_nmr(tmp_path / "nmr", objects=8), "train").chosen(3)) == [0, 2, 4]
+
+
+def test_msn_without_dataset_info_counts_its_records(tmp_path):
+    root = write_msn(tmp_path / "data")
+    (root / "dataset_info.json").unlink()
+    assert read_msn(root, "train").file_sizes == (3, 2)
+
+
+def test_a_partial_download_is_used_with_a_warning(tmp_path, capsys):
+    root = write_msn(tmp_path / "data")
+    (root / SHARD).rename(root / f"{SHARD}_.gstmp")
+    scenes = read_msn(root, "train")
+    assert [scenes.read(i).name for i in range(len(scenes))] == ["scene train 1 0", "scene train 1 1"]
+    assert "1 of 2 train shards" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "damage, message",
+    [
+        (lambda data, size: data[:-5], "record 2: the file is cut short"),
+        (lambda data, size: data[: size + 6], "record 1: the file is cut short"),
+        (lambda data, size: data[:size], "ends at record 1, but should have 3"),
+        (lambda data, size: b"", "record 0: the file is cut short"),
+        (lambda data, size: data[: size + 99] + b"\xff\x00\xff" + data[size + 102 :], "record 1: its data is corrupt"),
+        (lambda data, size: data[:size] + b"\x01\x02" + data[size + 2 :], "record 1: its length is corrupt"),
+    ],
+)
+def test_a_damaged_shard_is_named_with_its_record(tmp_path, damage, message):
+    shard = write_msn(tmp_path / "data") / SHARD
+    shard.write_bytes(damage(shard.read_bytes(), shard.stat().st_size // 3))
+    with pytest.raises(UserError, match=f"{SHARD}: {message}"):
+        scenes = read_msn(shard.parent, "train")
+        [scenes.read(index) for index in range(3)]
+
+
+def test_mixed_msn_versions_are_refused(tmp_path):
+    write_msn(tmp_path / "multi_shapenet_frames/2.3.3")
+    other = write_msn(tmp_path / "multi_shapenet_frames/2.8.0", train=(1, 1, 1))
+    with pytest.raises(UserError, match="several versions"):
+        read_msn(tmp_path, "train")
+    shutil.copy(tmp_path / "multi_shapenet_frames/2.3.3" / SHARD, other)
+    with pytest.raises(UserError, match="mixes shards"):
+        read_msn(other, "train")
+
+
+def test_nmr_lists_as_windows_saves_them(tmp_path):
+    root = write_nmr(tmp_path)
+    (root / "02691156/softras_train.lst").write_bytes(b"\xef\xbb\xbfobject2\r\nobject3 \r\n\r\n")
+    assert read_nmr(root, "train").files == ["object2", "object3"]
+
+
+def test_nmr_without_lists_is_split_by_name(tmp_path, capsys):
+    root = write_nmr(tmp_path, objects=20, lists=False)
+    splits = [read_nmr(root, split).files for split in ("train", "val", "test")]
+    assert all(splits) and sorted(name for split in splits for name in split) == sorted(f"object{i}" for i in range(20))
+    assert "no softras_*.lst" in capsys.readouterr().err
+
+
+def test_real_nmr_silhouettes_agree_across_views(real_data):
+    images, views = read_nmr(real_data / "shapenet_views", "train").read(0).load(range(24))
+    pixels, _ = cameras.project(views, torch.rand(200_000, 3, dtype=torch.float64) - 0.5)
+    rows, columns = pixels.round().long().clamp(0, 63).unbind(-1)
+    silhouettes = (images < 255).any(-1)
+    hull = silhouettes[torch.arange(24)[:, None], rows, columns].all(0)
+    covered = torch.zeros_like(silhouettes)
+    covered[torch.arange(24)[:, None], rows[:, hull], columns[:, hull]] = True
+    assert covered.sum() > 0.85 * silhouettes.sum()  # wrong cameras would carve the hull away
+
+
+def test_clevr_validation_is_the_last_tenth_by_number(tmp_path):
+    scenes = read_clevr_tr(write_clevr_tr(tmp_path, train=20), "val")
+    assert [scenes.read(i).name for i in range(len(scenes))] == ["18", "19"]
+
+
+def test_re10k_does_not_depend_on_the_stored_scale(tmp_path):
+    poses = []
+    for scale in (1, 1000):
+        data = DataConfig("re10k", str(write_re10k(tmp_path / str(scale), scale=scale)), 2, 3, frame_gap=(3, 6))
+        views = pick_views(open_scenes(data, "train"), data, 0, random_for(0))
+        assert cameras.positions(views.inputs).diff(dim=0).norm().item() == pytest.approx(1)
+        poses.append(views.targets.world_to_camera)
+    torch.testing.assert_close(*poses, atol=1e-4, rtol=0)
+
+
+def test_re10k_evaluation_index_chooses_clips_and_frames(tmp_path):
+    index = tmp_path / "evaluation.json"
+    index.write_text(json.dumps({"test00": None, "test11": {"context": [1, 7], "target": [2, 4, 5]}}))
+    data = DataConfig("re10k", str(write_re10k(tmp_path)), 2, 3, eval_index=str(index))
+    scenes = open_scenes(data, "test")
+    views = pick_views(scenes, data, 0)
+    assert (len(scenes), views.name) == (1, "test11")
+    assert torch.equal(torch.cat([views.images, views.target_images]), scenes.read(0).load([1, 7, 2, 4, 5])[0])
+
+
+@pytest.mark.parametrize("frames", [1, 2, 5, 30, 200])
+def test_re10k_targets_lie_between_the_inputs(frames):
+    for rng in [None, *map(random_for, range(20))]:
+        first, last, *targets = pick_frames(frames, 2, 3, (25, 45), rng)
+        assert min(25, frames - 1) <= last - first <= 45 and first >= 0 and last < frames
+        assert len(targets) == 3 and all(first <= target <= last for target in targets)
+        assert frames < 5 or len({first, last, *targets}) == 5
+
+
+def test_demo_cameras_see_a_ball_where_it_stands():
+    ball = Solid(MARK.astype(np.float32) + 1, np.full(3, 0.3), None, np.array([1.0, 0, 0]))
+    world, scene = World([ball], np.zeros(3, np.float32), 2.0), demo_scenes("val", 100, 5, (96, 128)).read(0)
+    images = np.stack([trace(world, pose, scene.intrinsics, (96, 128)) for pose in scene.world_to_camera])
+    views = scene.cameras(range(5), (96, 128))
+    shifted = views.world_to_camera @ cameras.rigid(torch.eye(3).double(), torch.ones(3).double())
+    assert_dot_is_at_mark(torch.from_numpy(images > 0), views._replace(world_to_camera=shifted), tolerance=0.25)
+
+
+def test_demo_splits_hold_different_scenes_and_any_number_of_views():
+    train, val = (demo_scenes(split, 100, 3, (16, 16)).read(0) for split in ("train", "val"))
+    assert not np.array_equal(train.image(0), val.image(0))
+    world = make_world(random_for("demo world", "train", 0))
+    longer = demo_scenes("train", 100, 30, (16, 16)).read(0)
+    assert np.array_equal(trace(world, longer.world_to_camera[2], longer.intrinsics, (16, 16)), train.image(2))

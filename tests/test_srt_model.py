@@ -1,0 +1,228 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.data import default_collate
+
+import train_srt as srt
+from common import cameras
+from common.checkpoint import load_weights
+from common.config import CONFIGS, load_config
+from common.errors import UserError
+from common.formats import gta
+from common.loader import take
+from common.order import random_for
+from tests.jobs import FIXTURES, ROOT
+
+REFERENCE = FIXTURES / "srt_reference"
+MODEL_TYPES = ["srt", "tsrt", "fast"]
+ARGS = srt.ModelArgs(dim=58, heads=2, triv=1, se3=12, so3=8, so2=8, dropout=0)
+
+
+def tiny(model_type, *overrides):
+    """A config, a model whose every weight matters, and a batch."""
+    overrides = [f"model.model_type={model_type}", "data.num_input_views=3", *overrides]
+    config = load_config(srt.Config, ROOT / "tests/configs/srt.yaml", overrides)
+    model = srt.SRT(config.model).eval()
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    return config, model, srt.make_batch(srt.open_scenes(config.data, "train"), config, range(2), it=0)
+
+
+def random_poses(*shape):
+    skew = torch.randn(*shape, 3, 3, dtype=torch.float64)
+    return cameras.rigid(torch.linalg.matrix_exp(skew - skew.mT), torch.randn(*shape, 3, dtype=torch.float64))
+
+
+def transforms(poses, pixels):
+    views = cameras.Cameras(poses, torch.eye(3), torch.tensor([32, 48]).expand(*poses.shape[:2], 2))
+    return srt.make_transforms(ARGS, views, pixels)
+
+
+def dense(matrix, cos, sin):
+    """Each token's whole matrix [B, V, N, d, d], found by transforming the basis vectors."""
+    size = matrix.shape[-1] + 2 * cos.shape[-1]
+    return srt.transform(torch.eye(size).expand(*cos.shape[:3], size, size), matrix, cos, sin).mT
+
+
+@pytest.mark.parametrize(
+    "name, encoder, decoder", [("msn", 29_359_397, 11_388_713), ("clevr_tr", 11_354_021, 3_336_233)]
+)
+def test_parameter_counts_are_the_papers(name, encoder, decoder):
+    with torch.device("meta"):
+        model = srt.SRT(load_config(srt.Config, CONFIGS / f"{name}.yaml").model)
+    assert [sum(p.numel() for p in part.parameters()) for part in (model.encoder, model.decoder)] == [encoder, decoder]
+
+
+@pytest.mark.parametrize("name, tolerance", [("gta", 1e-4), ("gta_so3", 1e-4), ("srt", 3e-3)])
+def test_gta_checkpoints_give_their_own_output(name, tolerance):
+    config = load_config(srt.Config, REFERENCE / name / "config.yaml", translate=gta.translate_config)
+    model = srt.SRT(config.model).eval()
+    load_weights(model, REFERENCE / name / "model.pt", config, gta.translate_checkpoint)
+    given = {key: torch.from_numpy(value)[None] for key, value in np.load(REFERENCE / "inputs.npz").items()}
+    inputs, targets = (
+        cameras.Cameras(given[key].double(), given["intrinsics"][None].double(), torch.tensor([[[32, 48]]]))
+        for key in ("input_world_to_camera", "target_world_to_camera")
+    )
+    colours = model.decode(model.encode(given["input_images"], inputs), targets, given["target_row_col"].long())
+    np.testing.assert_allclose(colours[0, :, :, 0].detach(), np.load(REFERENCE / name / "expected.npy"), atol=tolerance)
+
+
+def test_a_gta_checkpoint_with_a_numpy_score_loads(tmp_path):
+    config = load_config(srt.Config, REFERENCE / "gta/config.yaml", translate=gta.translate_config)
+    theirs = torch.load(REFERENCE / "gta/model.pt", weights_only=True)
+    torch.save(theirs | {"loss_val_best": np.float64(25.7), "it": 7}, tmp_path / "model.pt")
+    assert load_weights(srt.SRT(config.model), tmp_path / "model.pt", config, gta.translate_checkpoint)["it"] == 7
+
+
+def edited_gta_config(tmp_path, key, value):
+    values = section = yaml.safe_load((REFERENCE / "gta/config.yaml").read_text())
+    *parents, name = key.split(".")
+    for parent in parents:
+        section = section[parent]
+    section[name] = value
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(values))
+    return load_config(srt.Config, tmp_path / "config.yaml", translate=gta.translate_config)
+
+
+METHOD = "model.args.encoder_kwargs.attn_args.method."
+
+
+@pytest.mark.parametrize(
+    "key, value",
+    [
+        (METHOD + "name", "repast"),
+        (METHOD + "args.euclid_sim", True),
+        (METHOD + "args.v_transform", False),
+        (METHOD + "args.max_freq_h", 0.5),
+        (METHOD + "args.f_dims.t2", 30),
+        ("model.args.ftl", True),
+        ("model.args.decoder_kwargs.heads", 4),
+        ("model.args.decoder_kwargs.emb", "ray"),
+        ("data.kwargs.camera_noise", 0.1),
+    ],
+)
+def test_gta_ablations_are_refused_by_name(tmp_path, key, value):
+    with pytest.raises(UserError, match=f"{key}.*ablations"):
+        edited_gta_config(tmp_path, key, value)
+
+
+def test_gta_defaults_fill_omitted_keys_and_flash_attn_is_ignored(tmp_path):
+    assert edited_gta_config(tmp_path, METHOD + "args.flash_attn", True).model.args.decoder_blocks == 2
+    data = edited_gta_config(tmp_path, "data", {"dataset": "clevrtr"}).data
+    assert (data.num_points, data.num_input_views, data.num_target_views, data.kubric_basis) == (2048, 4, 1, False)
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_moving_all_cameras_together_changes_nothing(model_type):
+    _, model, batch = tiny(model_type)
+    motion = random_poses(2, 1)
+    inputs, targets = (cameras.relative_to(views, motion) for views in (batch.inputs, batch.targets))
+    torch.testing.assert_close(model(batch._replace(inputs=inputs, targets=targets)), model(batch), atol=1e-4, rtol=0)
+    assert (model(batch._replace(targets=targets)) - model(batch)).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_reordering_the_inputs_after_the_first_changes_nothing(model_type):
+    _, model, batch = tiny(model_type)
+    images, inputs = (take(part, (slice(None), [0, 2, 1])) for part in (batch.images, batch.inputs))
+    torch.testing.assert_close(model(batch._replace(images=images, inputs=inputs)), model(batch), atol=1e-5, rtol=0)
+    assert not torch.allclose(model(batch._replace(images=images)), model(batch), atol=1e-5, rtol=0)
+
+
+def test_every_block_is_a_group_representation():
+    (pose_a, pose_b), (pixel_a, pixel_b) = random_poses(2, 1, 4), torch.randint(50, (2, 1, 4, 5, 2))
+    a, b, both = (
+        transforms(pose_a, pixel_a),
+        transforms(pose_b, pixel_b),
+        transforms(pose_a @ pose_b, pixel_a + pixel_b),
+    )
+    d_a, d_b, d_both = (dense(at.matrix, at.cos, -at.sin) for at in (a, b, both))
+    torch.testing.assert_close(d_a @ d_b, d_both, atol=1e-5, rtol=0)
+    torch.testing.assert_close(d_a @ dense(a.inverse, a.cos, a.sin), torch.eye(29).expand_as(d_a), atol=1e-5, rtol=0)
+    assert (d_a - torch.eye(29)).abs().amax((0, 1, 2, 3))[1:].min() > 0.1  # only the triv channel is left alone
+
+
+def test_attention_is_the_papers_formula():
+    block = srt.Block(srt.ModelConfig("tsrt", ARGS), ARGS.dim)
+    block.translation_scale.data.fill_(0.7)
+    poses, pixels, x = random_poses(1, 2), torch.randint(32, (1, 2, 3, 2)), torch.randn(1, 2, 3, ARGS.dim)
+    scaled = transforms(cameras.rigid(poses[..., :3, :3], 0.7 * poses[..., :3, 3]), pixels)
+    d = dense(scaled.matrix, scaled.cos, -scaled.sin).flatten(0, 2)
+    relative = d[:, None] @ d.inverse()[None]  # D_i D_j^-1
+    q = block.to_q(block.norm(x)).view(6, 2, 29)
+    k, v = block.to_kv(block.norm(x)).view(6, 2, 2, 29).unbind(1)
+    weights = (torch.einsum("iha,ijab,jhb->hij", q, relative, k) / math.sqrt(29)).softmax(-1)
+    expected = x + block.to_out(torch.einsum("hij,ijab,jhb->iha", weights, relative, v).reshape(x.shape))
+    torch.testing.assert_close(block(x, transforms(poses, pixels)), expected + block.mlp(expected), atol=1e-4, rtol=0)
+
+
+def test_the_fast_model_notices_intrinsics_but_not_the_unit_of_length():
+    config, model, batch = tiny("fast")
+    zoomed = batch.targets._replace(intrinsics=batch.targets.intrinsics * torch.tensor([1.5, 1.5, 1]))
+    before = model(batch)
+    assert (model(batch._replace(targets=zoomed)) - before).abs().max() > 1e-3
+    config.model.args.camera_distance *= 100
+    for views in (batch.inputs, batch.targets):
+        views.world_to_camera[..., :3, 3] *= 100
+    torch.testing.assert_close(model(batch), before, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_training_uses_only_fused_attention_and_reaches_every_weight(model_type):
+    _, model, batch = tiny(model_type)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        srt.compute_loss(model.train()(batch), batch)["loss"].backward()
+    assert [name for name, weight in model.named_parameters() if weight.grad is None or not weight.grad.any()] == []
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize("size", ["[16,24]", "[19,21]"])
+def test_a_whole_image_in_chunks_equals_its_sampled_pixels(model_type, size):
+    config, model, _ = tiny(model_type, f"data.image_size={size}")
+    views, side = srt.pick_views(srt.open_scenes(config.data, "val"), config.data, 0), model.query_size
+    images = srt.render(model, views, views.targets, config, chunk=5 * 64 // side**2)
+    assert images.shape == views.target_images.shape
+    batch = default_collate([srt.sample_queries(views, 10_000, side, random_for(0))])
+    colours = model(batch).clamp(0, 1)
+    for view in range(2):
+        for query, (row, column) in enumerate(batch.corners[0, view].tolist()):
+            square = (view, slice(row, row + side), slice(column, column + side))
+            assert torch.equal(views.target_images[square].flatten(0, 1), batch.colours[0, view, query])
+            if row % side == column % side == 0:
+                assert (images[square].flatten(0, 1) - colours[0, view, query]).abs().max() < 1e-5
+
+
+def test_scores_are_means_of_per_image_values():
+    config, model, _ = tiny("tsrt")
+    scenes, errors, guesses = srt.open_scenes(config.data, "val"), [], []
+    for index in range(len(scenes)):
+        views = srt.pick_views(scenes, config.data, index)
+        for predicted, truth in zip(srt.render(model, views, views.targets, config), views.target_images, strict=True):
+            errors.append(np.mean((predicted.numpy() - truth.numpy() / 255) ** 2))
+            guesses.append(np.mean((views.images.numpy().reshape(-1, 3).mean(0) - truth.numpy()) ** 2) / 255**2)
+    scores = srt.evaluate(model, scenes, config, torch.device("cpu"), None, full_scale=True)
+    assert scores["mse"] == pytest.approx(np.mean(errors), rel=1e-5)
+    assert scores["psnr"] == pytest.approx(np.mean(-10 * np.log10(errors)), rel=1e-5)
+    assert scores["psnr_mean_colour"] == pytest.approx(np.mean(-10 * np.log10(guesses)), rel=1e-5)
+    config.data.num_points = 10_000  # every pixel
+    sampled = srt.evaluate(model, scenes, config, torch.device("cpu"), None, full_scale=False)
+    assert sampled == pytest.approx({key: scores[key] for key in ("psnr", "mse", "psnr_mean_colour")}, rel=1e-5)
+
+
+def test_the_rate_warms_up_and_decays():
+    rates = [srt.get_lr(it, srt.TrainingConfig()) for it in (0, 1250, 2500, 4_002_500)]
+    assert rates == pytest.approx([0, 5e-5, 1e-4, 1.6e-5])
+
+
+@pytest.mark.parametrize("name", ["msn", "msn_srt", "clevr_tr", "nmr", "re10k", "srt_cpu"])
+def test_every_config_needs_its_data_and_can_use_the_demos_instead(name):
+    with pytest.raises(UserError, match=r"no data path.*(gs|https)://"):
+        srt.open_scenes(load_config(srt.Config, CONFIGS / f"{name}.yaml").data, "train")
+    config = load_config(srt.Config, CONFIGS / f"{name}.yaml", ["data.dataset=demo"])
+    batch = srt.make_batch(srt.open_scenes(config.data, "train"), config, range(1), it=0)
+    height, width = (side >> config.data.downsample for side in config.data.image_size)
+    assert batch.images.shape == (1, config.data.num_input_views, height, width, 3)
