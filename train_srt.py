@@ -177,7 +177,7 @@ class Batch(NamedTuple):
     colours: Tensor  # [B, V, N, S, 3] uint8
 
 
-def open_scenes(data: DataConfig, split: str) -> Scenes:
+def open_scenes(data: DataConfig, split: str, needed: bool = True) -> Scenes:
     if data.dataset == "demo":
         require(data.path is None, f"data.dataset is demo, which reads no files, yet the data path is {data.path}")
         return demo_scenes(split, data.demo_scenes, data.num_input_views + data.num_target_views, data.image_size)
@@ -191,10 +191,10 @@ def open_scenes(data: DataConfig, split: str) -> Scenes:
     read, source = readers[data.dataset]
     root = Path(data.path or "").expanduser()
     problem = f"{root} is not a folder" if data.path else "no data path was given"
-    require(
-        data.path and root.is_dir(), f"{problem}; name the {data.dataset} folder after CONFIG. Get it from {source}"
-    )
-    return read(root, split)
+    require(data.path and root.is_dir(), f"{problem}; name the data's folder after CONFIG. Get it from {source}")
+    scenes = read(root, split)
+    require(len(scenes) or not needed, f"{root} has no {split} scenes")
+    return scenes
 
 
 def pick_views(scenes: Scenes, data: DataConfig, index: int, rng: np.random.Generator | None = None) -> Views:
@@ -206,10 +206,8 @@ def pick_views(scenes: Scenes, data: DataConfig, index: int, rng: np.random.Gene
         if scene.eval_views is None:
             order = re10k.pick_frames(count, inputs, targets, data.frame_gap, rng)
         scene = re10k.with_unit_baseline(scene, order[0], order[:inputs][-1])
-    require(
-        inputs + targets <= len(order),
-        f"scene {scene.name} has {len(order)} views, fewer than data.num_input_views + data.num_target_views",
-    )
+    wanted = f"data.num_input_views + data.num_target_views is {inputs + targets}"
+    require(inputs + targets <= len(order), f"scene {scene.name} has {len(order)} views, but {wanted}")
     seen = cameras.subsample(*scene.load(order[:inputs]), step=2**data.downsample)
     return Views(scene.name, *seen, *scene.load(order[inputs : inputs + targets]))
 
@@ -353,10 +351,9 @@ def ray_code(args: ModelArgs, views: Cameras, pixels: Tensor) -> Tensor:
     """SRT's 180 numbers for the ray of each pixel [..., N, 2]: 15 octaves of its origin, then of its direction."""
 
     def code(x: Tensor, first_octave: int) -> Tensor:
-        angles = x.float()[..., None] * (
-            math.pi * 2.0 ** torch.arange(first_octave, first_octave + 15, device=x.device)
-        )
-        return torch.cat([angles.flatten(-2).sin(), angles.flatten(-2).cos()], -1)
+        frequencies = math.pi * 2.0 ** torch.arange(first_octave, first_octave + 15, device=x.device)
+        angles = (x.float()[..., None] * frequencies).flatten(-2)
+        return torch.cat([angles.sin(), angles.cos()], -1)
 
     direction = code(cameras.ray_directions(views, pixels), 0)
     origin = code(cameras.positions(views), args.pos_start_octave)
@@ -404,9 +401,8 @@ class PixelDecoder(nn.Module):
         else:
             self.query_mlp = mlp([180, 360, self.args.query_dim], nn.ReLU)
         self.blocks = nn.ModuleList(Block(config, self.args.query_dim) for _ in range(self.args.decoder_blocks))
-        self.render_mlp = mlp(
-            [self.args.query_dim, *[self.args.render_dim] * 4, 3], partial(nn.LeakyReLU, inplace=True)
-        )
+        widths = [self.args.query_dim, *[self.args.render_dim] * 4, 3]
+        self.render_mlp = mlp(widths, partial(nn.LeakyReLU, inplace=True))
 
     def forward(self, scene: "Encoding", views: Cameras, pixels: Tensor) -> Tensor:
         if self.geometric:
@@ -562,9 +558,8 @@ def visualize(model: SRT, scenes: Scenes, config: Config, device: torch.device, 
     indices = scenes.chosen(min(max_eval or 4, 4)) if ranks.rank() == 0 else []
     for views in until_stopped(prefetch(partial(pick_views, scenes, config.data), indices, 0, device)):
         rows.append([(f"input {i + 1}", image) for i, image in enumerate(views.images)])
-        for truth, predicted in zip(
-            views.target_images, render(model, views, take(views.targets, slice(2)), config), strict=False
-        ):
+        predictions = render(model, views, take(views.targets, slice(2)), config)
+        for truth, predicted in zip(views.target_images, predictions, strict=False):
             score = metrics.psnr((predicted - truth / 255).square().mean())
             rows[-1] += [("truth", truth), (f"predicted {score:.1f} dB", predicted)]
     return pictures.grid(rows) if rows and not signals.received else None
@@ -734,7 +729,6 @@ def main() -> None:
 
     if args.eval_only or args.render:
         held_out = open_scenes(config.data, split)
-        require(len(held_out), f"{config.data.path} has no {split} scenes")
         stored = load_weights(model, args.checkpoint or folder / "model.pt", config, gta.translate_checkpoint)
         if args.render:
             export_renders(model, held_out, config, device, min(args.max_eval or 4, 4), folder / "render")
@@ -746,7 +740,6 @@ def main() -> None:
     if args.speed_test:
         training.batch_size = max(training.batch_size // args.speed_test // ranks.world_size(), 1) * ranks.world_size()
     train_set = open_scenes(config.data, "train")
-    require(len(train_set), f"{config.data.path} has no train scenes")
     batch_at = partial(make_batch, train_set, config, ranks.my_slots(training.batch_size))
     optimizer = make_optimizer(model, training)
     scaler = torch.amp.GradScaler(device.type, enabled=autocast(training, device).fast_dtype == torch.float16)
@@ -755,12 +748,8 @@ def main() -> None:
         speed_test(step, prefetch(batch_at, range(10**9), training.num_workers, device), training, device, folder)
         return
 
-    held_out = open_scenes(config.data, split)
-    ranks.say(
-        f"data: {len(train_set):,} train and {len(held_out):,} {split} scenes; {ranks.world_size()} x {device.type}"
-    )
-    if not len(held_out):
-        ranks.warn(f"{config.data.path} has no {split} scenes, so nothing will be scored")
+    held_out = open_scenes(config.data, split, needed=False)  # a download may not have reached it yet
+    ranks.say(f"data: {len(train_set):,} train and {len(held_out):,} {split} scenes")
     for scenes in filter(len, (train_set, held_out)):
         pick_views(scenes, config.data, 0)  # unusable data should fail now, not at the first evaluation
     require(args.full_scale or training.model_selection_metric != "ssim", "selecting by ssim needs --full-scale")
@@ -786,10 +775,9 @@ def main() -> None:
             loaded = time.perf_counter()
             log.step(step(batch, it - 1), data_time=loaded - began, compute_time=time.perf_counter() - loaded)
         stop = signals.stop_requested()
-        validate = (first and args.evalnow) or (
-            (last or due(it, training.validate_every)) and not log.has_scores(split)
-        )
-        draw = (first and args.visnow) or ((last or due(it, training.visualize_every)) and not log.has_pictures())
+        validate = (last or due(it, training.validate_every)) and not log.has_scores(split)
+        draw = (last or due(it, training.visualize_every)) and not log.has_pictures()
+        validate, draw = validate or (first and args.evalnow), draw or (first and args.visnow)
         backup = due(it, training.backup_every)
 
         if last or due(it, training.print_every):

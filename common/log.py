@@ -13,7 +13,7 @@ from tqdm import tqdm
 from common.errors import require
 from common.files import write_atomically
 from common.pictures import save_picture
-from common.ranks import mean_across_ranks, on_first_rank, rank, say, warn
+from common.ranks import mean_across_ranks, on_first_rank, rank, say, warn, world_size
 from common.run import Run
 from common.services import Wandb, process_title
 
@@ -26,7 +26,8 @@ def describe_model(model: nn.Module, in_full: bool) -> None:
         say("\n".join(f"{name}: {list(weight.shape)}" for name, weight in model.named_parameters()))
     counts = {name: sum(weight.numel() for weight in part.parameters()) for name, part in model.named_children()}
     parts = ", ".join(f"{name} {count:,}" for name, count in counts.items() if count)
-    say(f"parameters: {sum(weight.numel() for weight in model.parameters()):,} ({parts})")
+    total, device = sum(weight.numel() for weight in model.parameters()), next(model.parameters()).device
+    say(f"parameters: {total:,} ({parts}) on {world_size()} x {device.type}")
 
 
 def json_row(it: int, t: float, split: str, values: dict[str, float]) -> str:
@@ -113,6 +114,8 @@ class Log:
         if scores:
             self._write(split, scores)
             say(f"it {self.run.it}  {split}  " + "  ".join(f"{key} {value:.4g}" for key, value in scores.items()))
+        else:
+            warn(f"there is no {split} data, so it {self.run.it} has no score")
 
     def picture(self, name: str, picture: Image | None) -> None:
         """Save a picture. The one named "train" marks a step as drawn, so it goes last."""

@@ -19,14 +19,14 @@ model:
     so2: 16
 training:
   batch_size: 4
-  max_it: 1200
+  max_it: 1000
   lr: 3e-3
   lr_warmup: 50
-  decay_it: 1200
+  decay_it: 1000
   decay_rate: 0.15
   muon: true
   num_workers: 0
-  validate_every: 400
-  visualize_every: 400
-  checkpoint_every: 200
+  validate_every: 500
+  visualize_every: 500
+  checkpoint_every: 250
   backup_every: 0

@@ -145,15 +145,18 @@ def test_nmr_without_lists_is_split_by_name(tmp_path, capsys):
     assert "no softras_*.lst" in capsys.readouterr().err
 
 
-def test_real_nmr_silhouettes_agree_across_views(real_data):
+def test_real_nmr_cameras_explain_the_silhouettes_better_than_nearby_ones(real_data):
     images, views = read_nmr(real_data / "shapenet_views", "train").read(0).load(range(24))
-    pixels, _ = cameras.project(views, torch.rand(200_000, 3, dtype=torch.float64) - 0.5)
-    rows, columns = pixels.round().long().clamp(0, 63).unbind(-1)
-    silhouettes = (images < 255).any(-1)
-    hull = silhouettes[torch.arange(24)[:, None], rows, columns].all(0)
-    covered = torch.zeros_like(silhouettes)
-    covered[torch.arange(24)[:, None], rows[:, hull], columns[:, hull]] = True
-    assert covered.sum() > 0.85 * silhouettes.sum()  # wrong cameras would carve the hull away
+    silhouettes, points, view = (images < 255).any(-1), torch.rand(400_000, 3).double() - 0.5, torch.arange(24)[:, None]
+
+    def covered_by_visual_hull(zoom, shift):
+        pixels = (cameras.project(views, points)[0] - 31.5) * zoom + 31.5 + shift
+        rows, columns = pixels.round().long().clamp(0, 63).unbind(-1)
+        hull = silhouettes[view, rows, columns].all(0)
+        return len((view * 4096 + rows[:, hull] * 64 + columns[:, hull]).unique())
+
+    best = covered_by_visual_hull(1, 0)
+    assert all(covered_by_visual_hull(*change) < best for change in [(0.8, 0), (1.2, 0), (1, -1), (1, 1)])
 
 
 def test_clevr_validation_is_the_last_tenth_by_number(tmp_path):
