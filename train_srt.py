@@ -37,13 +37,16 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
 from common import camera_paths, cameras, metrics, pictures, ranks, signals
 from common.cameras import Cameras
 from common.checkpoint import load_weights
 from common.config import CONFIGS, load_config, split_overrides
+from common.cpu import tune_cpu
 from common.demo_scenes import demo_scenes
 from common.errors import require, run_main
 from common.files import file_name
@@ -192,8 +195,7 @@ def open_scenes(data: DataConfig, split: str, needed: bool = True) -> Scenes:
     root = Path(data.path or "").expanduser()
     problem = f"{root} is not a folder" if data.path else "no data path was given"
     require(data.path and root.is_dir(), f"{problem}; name the data's folder after CONFIG. Get it from {source}")
-    scenes = read(root, split)
-    require(len(scenes) or not needed, f"{root} has no {split} scenes")
+    require(len(scenes := read(root, split)) or not needed, f"{root} has no {split} scenes")
     return scenes
 
 
@@ -272,10 +274,11 @@ def make_transforms(args: ModelArgs, views: Cameras, pixels: Tensor, with_intrin
 def transform(x: Tensor, matrix: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Multiply the first channels of x [B, V, N, heads, d] by their view's matrix, and turn the rest in pairs."""
     posed, turned = x.split([matrix.shape[-1], 2 * cos.shape[-1]], -1)
-    posed = (posed.flatten(2, 3) @ matrix.mT).view(posed.shape)
+    with torch.autocast(x.device.type, enabled=False):  # bf16 would round the poses
+        posed = (posed.flatten(2, 3).float() @ matrix.mT).view(posed.shape)
     a, b = turned.unflatten(-1, (cos.shape[-1], 2)).unbind(-1)
     turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)
-    return torch.cat([posed, turned.to(posed.dtype)], -1)
+    return torch.cat([posed, turned], -1).to(x.dtype)
 
 
 def mlp(widths: list[int], activation: Callable[[], nn.Module]) -> nn.Sequential:
@@ -316,7 +319,7 @@ class Block(nn.Module):
         self.translation_scale = None
         if config.model_type != "srt" and args.se3:
             self.translation_scale = nn.Parameter(torch.tensor([1.0 if fast else 0.01]))
-            in_pose = F.pad(torch.ones(3, 1), (3, 0, 0, 1))
+            in_pose = cameras.rigid(torch.zeros(3, 3), torch.ones(3)).triu(1)  # ones where a pose has its translation
             in_matrix = F.pad(torch.block_diag(*[in_pose] * (args.se3 // 4)), (args.triv, args.so3) * 2)
             self.register_buffer("is_translation", in_matrix.bool(), persistent=False)
 
@@ -491,12 +494,12 @@ class SRT(nn.Module):
         return self.decode(self.encode(batch.images, batch.inputs), batch.targets, batch.corners)
 
 
-def compute_loss(predicted: Tensor, batch: Batch) -> dict[str, Tensor]:
+def compute_loss(predicted: Tensor, batch: Batch, training: TrainingConfig) -> dict[str, Tensor]:
     """Means over the batch. "loss" is minimised, and every entry is logged."""
     return {"loss": F.mse_loss(predicted, batch.colours / 255)}
 
 
-def make_optimizer(model: SRT, training: TrainingConfig) -> torch.optim.Optimizer:
+def make_optimizer(model: SRT, training: TrainingConfig) -> Optimizer:
     decay = 0.0 if training.noadamW else 0.01
     if training.muon:
         matrices = [weight for name, weight in model.named_parameters() if ".blocks." in name and weight.ndim == 2]
@@ -533,13 +536,12 @@ def evaluate(
     model: SRT, scenes: Scenes, config: Config, device: torch.device, max_eval: int | None, full_scale: bool
 ) -> dict[str, float]:
     """Means over all target images. Scenes go through one at a time, so a score cannot depend on the ranks."""
-    indices, rows = ranks.my_share(scenes.chosen(max_eval)), []
-    loaded = prefetch(partial(pick_views, scenes, config.data), indices, config.training.num_workers, device)
-    for index, views in zip(indices, until_stopped(loaded), strict=False):
+    indices, rows, workers = ranks.my_share(scenes.chosen(max_eval)), [], config.training.num_workers
+    for views in until_stopped(prefetch(partial(pick_views, scenes, config.data), indices, workers, device)):
         if full_scale:
             predicted, truth = render(model, views, views.targets, config), views.target_images / 255
         else:
-            on_cpu, rng = views._replace(target_images=views.target_images.cpu()), random_for("eval", index)
+            on_cpu, rng = views._replace(target_images=views.target_images.cpu()), random_for("eval", views.name)
             batch = to_device(take(sample_queries(on_cpu, config.data.num_points, model.query_size, rng), None), device)
             with autocast(config.training, device):
                 predicted, truth = model.eval()(batch)[0].clamp(0, 1), batch.colours[0] / 255
@@ -630,6 +632,8 @@ def init_ddp() -> torch.device:
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")
         torch.backends.cudnn.benchmark = True
+    else:
+        tune_cpu()
     if "RANK" in os.environ:  # gloo carries flags and scores, which then need not wait for the GPU
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     return device
@@ -638,19 +642,14 @@ def init_ddp() -> torch.device:
 def wrap_model(model: nn.Module, training: TrainingConfig, device: torch.device) -> Any:
     """The model as training calls it. Evaluation and checkpoints use the bare one."""
     if ranks.world_size() > 1:
-        # Looking for unused parameters keeps DDP from reordering its sums after a step, which would change the bits.
-        model = DistributedDataParallel(model, find_unused_parameters=device.type == "cpu")
+        model = DistributedDataParallel(model, broadcast_buffers=False)
+        if device.type == "cpu":
+            model.register_comm_hook(None, ranks.mean_in_rank_order)
     return torch.compile(model) if training.compile else model
 
 
 def train_step(
-    model: Any,
-    optimizer: torch.optim.Optimizer,
-    scaler: torch.amp.GradScaler,
-    config: Config,
-    batch: Batch,
-    it: int,
-    mark: Callable[[str], None] = lambda phase: None,
+    model: Any, optimizer: Optimizer, scaler: GradScaler, config: Config, batch: Batch, it: int, mark: Callable
 ) -> dict[str, float] | None:
     """One update. Returns the losses, or None if all ranks skipped it because one met a non-finite value."""
     training, weights = config.training, list(model.parameters())
@@ -658,12 +657,12 @@ def train_step(
     model.train()
     totals: dict[str, Tensor] = {}
     parts = micro_batches(batch, training.micro_batch_size)
-    for part, share in parts:
-        with model.no_sync() if ranks.world_size() > 1 and part is not parts[-1][0] else nullcontext():
+    for number, (part, share) in enumerate(parts, 1):
+        with model.no_sync() if ranks.world_size() > 1 and number < len(parts) else nullcontext():
             with autocast(training, weights[0].device):
                 output = model(part)
             mark("forward")
-            losses = compute_loss(output, part)
+            losses = compute_loss(output, part, training)
             mark("loss")
             scaler.scale(losses["loss"] * share).backward()
             mark("backward")
@@ -677,7 +676,7 @@ def train_step(
         if training.grad_clip:
             nn.utils.clip_grads_with_norm_(weights, training.grad_clip, totals["grad_norm"])
         for group in optimizer.param_groups:
-            group["lr"] = get_lr(it, training)
+            group["lr"] = get_lr(it, training) * group.get("lr_factor", 1)
         scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
@@ -696,9 +695,6 @@ def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, devi
         else:
             marks.append((phase, time.perf_counter()))
 
-    def milliseconds(start: Any, end: Any) -> float:
-        return start.elapsed_time(end) if device.type == "cuda" else (end - start) * 1e3
-
     warm_up, starts = min(10, 1 + training.speed_test_steps // 4), []
     mark("start")
     for it in range(warm_up + training.speed_test_steps):
@@ -708,7 +704,8 @@ def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, devi
         step(batch, it, mark)
     if device.type == "cuda":
         torch.cuda.synchronize()
-    laps = [(phase, milliseconds(start, end)) for (_, start), (phase, end) in pairwise(marks)]
+    elapsed = torch.cuda.Event.elapsed_time if device.type == "cuda" else lambda start, end: (end - start) * 1e3
+    laps = [(phase, elapsed(start, end)) for (_, start), (phase, end) in pairwise(marks)]
     steps = [laps[first:last] for first, last in pairwise([*starts[warm_up:], len(laps)])]
     report_speed(steps, training.batch_size, device, folder)
 
@@ -742,7 +739,7 @@ def main() -> None:
     train_set = open_scenes(config.data, "train")
     batch_at = partial(make_batch, train_set, config, ranks.my_slots(training.batch_size))
     optimizer = make_optimizer(model, training)
-    scaler = torch.amp.GradScaler(device.type, enabled=autocast(training, device).fast_dtype == torch.float16)
+    scaler = GradScaler(device.type, enabled=autocast(training, device).fast_dtype == torch.float16)
     if args.speed_test:
         step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
         speed_test(step, prefetch(batch_at, range(10**9), training.num_workers, device), training, device, folder)
@@ -760,12 +757,12 @@ def main() -> None:
     start, end = run.it, max(run.it, training.max_it if args.exit_after is None else args.exit_after)
     log = Log(run, end)
     if start == end and log.has_scores(split) and log.has_pictures() and not (args.evalnow or args.visnow):
-        ranks.say(f"{folder} has finished; raise training.max_it or --exit-after to go on")
+        ranks.say(f"{folder} has finished; raise training.max_it to go on, or add --eval-only")
         return
     step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
     batches = prefetch(batch_at, range(start, end), training.num_workers, device)
-    signals.catch_stop_signals()
     log.begin(args.wandb, args.rtpt)
+    signals.catch_stop_signals()
 
     for it in range(start, end + 1):  # the first pass trains nothing: it does what a stopped job left undone
         first, last = it == start, it == end
@@ -773,7 +770,9 @@ def main() -> None:
             began = time.perf_counter()
             batch = next(batches)
             loaded = time.perf_counter()
-            log.step(step(batch, it - 1), data_time=loaded - began, compute_time=time.perf_counter() - loaded)
+            losses = step(batch, run.it, mark=lambda phase: None)
+            run.count_step(time.perf_counter() - began, skipped=losses is None)
+            log.step(losses, data_time=loaded - began, compute_time=time.perf_counter() - loaded)
         stop = signals.stop_requested()
         validate = (last or due(it, training.validate_every)) and not log.has_scores(split)
         draw = (last or due(it, training.visualize_every)) and not log.has_pictures()
@@ -783,12 +782,11 @@ def main() -> None:
         if last or due(it, training.print_every):
             log.training(epoch=it * training.batch_size / len(train_set), lr=get_lr(max(it - 1, 0), training))
         if stop or validate or draw or backup or due(it, training.checkpoint_every):
-            run.save(backup)  # first, so that nothing is lost if the job dies while it evaluates
+            run.save(backup, final=stop or last)  # first, so that a death during the evaluation loses nothing
         if validate and not stop:
             scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale)
             if not (stop := signals.stop_requested()):
-                if split == "val":
-                    run.save_if_best(scores, training.model_selection_metric, training.model_selection_mode)
+                run.save_if_best(scores if split == "val" else {}, args.max_eval)
                 log.scores(split, scores)
         if draw and not stop:
             log.picture(split, visualize(model, held_out, config, device, args.max_eval))

@@ -12,6 +12,7 @@ from torch import nn
 
 from common.config import differences
 from common.errors import UserError, first_line, reading, require
+from common.ranks import warn
 
 FORMAT_VERSION = 1
 
@@ -37,7 +38,9 @@ def read_torch_file(path: Path) -> Any:
             with torch.serialization.safe_globals(_NUMPY_SCALARS):
                 return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:
-            cause = "it holds more than tensors and plain values" if "Weights only" in str(error) else first_line(error)
+            cause = (
+                "it is not a file of tensors and plain values" if "Weights only" in str(error) else first_line(error)
+            )
             raise UserError(f"damaged, or not a checkpoint ({cause.split('. ')[0]})") from error
 
 
@@ -66,7 +69,9 @@ def load_weights(
 
     `translate` returns the state dict in another project's checkpoint, or None if it does not know the file.
     """
-    require(path.exists(), f"{path} does not exist; train first, or name the weights with --checkpoint or --outdir")
+    require(
+        path.exists(), f"{path} does not exist; name the run folder with --outdir, or the weights with --checkpoint"
+    )
     checkpoint = read_torch_file(path)
     if (state := translate(checkpoint)) is not None:
         checkpoint = {"model": state, "it": int(checkpoint.get("it", 0)), "t": float(checkpoint.get("t", 0))}
@@ -75,5 +80,7 @@ def load_weights(
         changes = differences(checkpoint["config"], config, ("model.",))
         changed = [text for key, text in changes.items() if not key.endswith(".dropout")]
         require(not changed, f"{path} holds another model: {'; '.join(changed[:3])}")
+        if changed := list(differences(checkpoint["config"], config, ("data.",)).values()):
+            warn(f"{path} was trained on other data: {'; '.join(changed[:3])}")
     load_state(model, checkpoint["model"], path)
     return checkpoint

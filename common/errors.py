@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import torch
 import torch.distributed as dist
 
 LOST_RANK = re.compile("Connection (closed|reset) by peer|Broken pipe")
@@ -48,6 +49,8 @@ def run_main(main: Callable[[], None]) -> None:
         main()
     except (UserError, OSError) as error:
         sys.exit(f"error: {printable(str(error))}")
+    except torch.OutOfMemoryError as error:
+        sys.exit(f"error: {first_line(error).split('. ')[0]}; set or lower training.micro_batch_size, or use more GPUs")
     except RuntimeError as error:
         if not LOST_RANK.search(str(error)):
             raise

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +14,14 @@ from common import signals
 from common.errors import UserError
 
 T = TypeVar("T")
+_unfinished: weakref.WeakSet[Generator] = weakref.WeakSet()
+
+
+@atexit.register
+def _end_workers() -> None:
+    """They are deaf to the SIGTERM with which Python would end them."""
+    for generator in list(_unfinished):
+        generator.close()
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
@@ -84,7 +93,7 @@ def prefetch(make: Callable[[int], T], indices: Sequence[int], workers: int, dev
                 iterator._shutdown_workers()  # type: ignore[attr-defined]
 
     generator = items()
-    atexit.register(generator.close)  # the workers are deaf to the SIGTERM with which Python would end them
+    _unfinished.add(generator)
     return generator
 
 

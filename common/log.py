@@ -10,14 +10,13 @@ from PIL.Image import Image
 from torch import nn
 from tqdm import tqdm
 
-from common.errors import require
 from common.files import write_atomically
 from common.pictures import save_picture
 from common.ranks import mean_across_ranks, on_first_rank, rank, say, warn, world_size
 from common.run import Run
 from common.services import Wandb, process_title
 
-MAX_SKIPPED_IN_A_ROW = 25  # a loss scaler may need a dozen steps to find its scale
+BAR = "{n_fmt} {bar} {remaining} left{postfix}"
 
 
 def describe_model(model: nn.Module, in_full: bool) -> None:
@@ -43,7 +42,6 @@ class Log:
         self.path = run.folder / "metrics.jsonl"
         self._scored, self._drawn = on_first_rank(self._rewind)
         self._window: list[dict[str, float]] = []
-        self._in_a_row = 0
         self._wandb: Wandb | None = None
         self._title: Any = None
         self._bar = tqdm(disable=True)
@@ -75,20 +73,11 @@ class Log:
         if rank() == 0:
             self._wandb = Wandb(self.run) if wandb else None
             self._title = initials and process_title(initials, self.run.folder.name, self.end - self.start)
-            self._bar = tqdm(total=self.end, initial=self.start, dynamic_ncols=True, disable=not sys.stderr.isatty())
+            plain = not sys.stderr.isatty()
+            self._bar = tqdm(total=self.end, initial=self.start, bar_format=BAR, dynamic_ncols=True, disable=plain)
 
     def step(self, values: dict[str, float] | None, data_time: float, compute_time: float) -> None:
-        """Count one step, with its losses, or with None if it was skipped as non-finite."""
-        self.run.it += 1
-        self.run.t += data_time + compute_time
-        self.run.skipped += values is None
-        self._in_a_row = self._in_a_row + 1 if values is None else 0
-        if self._in_a_row == 1:
-            warn(f"step {self.run.it} was skipped: its loss or gradient is not finite")
-        require(
-            self._in_a_row < MAX_SKIPPED_IN_A_ROW,
-            f"{self._in_a_row} non-finite steps in a row at it {self.run.it}; lower training.lr or check the data",
-        )
+        """Note a step's losses, which are None if it was skipped."""
         if self.run.config.training.print_every:
             self._window.append((values or {}) | {"data_time": data_time, "compute_time": compute_time})
         self._bar.update()
@@ -102,8 +91,8 @@ class Log:
         if not mean:
             return
         self._write("train", mean | {"lr": lr, "epoch": epoch, "skipped": self.run.skipped})
-        text = f"epoch {epoch:.2f}  loss {mean.get('loss', math.nan):.4g}  lr {lr:.2e}"
-        text += f"  data {mean['data_time'] * 1e3:.0f} ms  compute {mean['compute_time'] * 1e3:.0f} ms"
+        text = f"epoch {epoch:.2f} loss {mean.get('loss', math.nan):.3g} lr {lr:.1e}"
+        text += f" data {mean['data_time'] * 1e3:.0f}ms compute {mean['compute_time'] * 1e3:.0f}ms"
         if self._bar.disable:
             left = (self.end - self.run.it) * (mean["data_time"] + mean["compute_time"])
             say(f"it {self.run.it}/{self.end}  {text}  {tqdm.format_interval(left)} left")

@@ -73,6 +73,16 @@ def mean_across_ranks(rows: list[dict[str, float]]) -> dict[str, float]:
     return {key: math.fsum(values) / len(values) for key, values in columns.items()}
 
 
+def mean_in_rank_order(_: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """A DDP hook for bitwise resumes on a CPU.
+
+    DDP regroups gradients after its first step, and gloo's order of summation depends on a value's place in its group.
+    """
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(world_size())]
+    arrived = dist.all_gather(parts, bucket.buffer(), async_op=True).get_future()
+    return arrived.then(lambda _: sum(parts[1:], parts[0]) / len(parts))
+
+
 def on_first_rank(work: Callable[[], T]) -> T:
     """Do `work` on rank 0 while the others wait, then give all of them its result, or its UserError."""
     if world_size() == 1:

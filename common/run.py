@@ -16,9 +16,10 @@ from common import run_folder
 from common.checkpoint import FORMAT_VERSION, load_state, read_torch_file, serialise
 from common.errors import UserError, require
 from common.files import write_atomically
-from common.ranks import on_first_rank, rank, say
+from common.ranks import on_first_rank, rank, say, warn
 
 HEADER = b"# The resolved config of this run. It can be passed back as CONFIG.\n"
+MAX_SKIPPED_IN_A_ROW = 25  # a loss scaler may need a dozen steps to find its scale
 
 
 class Run:
@@ -38,12 +39,34 @@ class Run:
         self.id: str = stored.get("run_id", uuid.uuid4().hex[:12])
         self.backups: list[int] = stored.get("backups", [])
         self._saved_it = stored.get("it")
+        self.skipped_in_a_row = 0
         if stored:
-            load_state(parts["model"], stored["model"], folder / "model.pt")
-            for name in parts.keys() - {"model"}:
-                if stored[name]:  # a loss scaler that was switched off has no state
-                    parts[name].load_state_dict(stored[name])
-            say(f"resuming {folder} at it {self.it}")
+            self._restore(stored)
+
+    def _restore(self, stored: dict[str, Any]) -> None:
+        load_state(self.parts["model"], stored["model"], self.folder / "model.pt")
+        for name, part in self.parts.items():
+            if isinstance(part, torch.optim.Optimizer):  # its moments come from the file, its settings from the config
+                groups = part.state_dict()["param_groups"]
+                fits = [group["params"] for group in groups] == [
+                    group["params"] for group in stored[name]["param_groups"]
+                ]
+                require(fits, f"{self.folder} was trained with another optimizer; use --checkpoint and a new --outdir")
+                part.load_state_dict(stored[name] | {"param_groups": groups})
+            elif name != "model" and stored.get(name):  # a loss scaler that was switched off has no state
+                part.load_state_dict(stored[name])
+        say(f"resuming {self.folder} at it {self.it}, from its model.pt and no other checkpoint")
+
+    def count_step(self, seconds: float, skipped: bool) -> None:
+        self.it, self.t, self.skipped = self.it + 1, self.t + seconds, self.skipped + skipped
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
+        if self.skipped_in_a_row == 1:
+            warn(f"step {self.it} was skipped: its loss or gradient is not finite")
+        require(
+            self.skipped_in_a_row < MAX_SKIPPED_IN_A_ROW,
+            f"{self.skipped_in_a_row} non-finite steps in a row at it {self.it}; lower training.lr and run again. "
+            f"If that fails at once, copy a backup or model_best.pt over {self.folder / 'model.pt'}",
+        )
 
     def _claim(self) -> tuple[dict[str, Any], dict[str, float]]:
         self._lock = run_folder.lock(self.folder)
@@ -76,10 +99,14 @@ class Run:
         origin = {"command": sys.argv, "versions": versions, "data_files": self.data_files}
         return serialise(about | progress | origin | states | extra)
 
-    def save(self, backup: bool = False) -> None:
-        """Write model.pt, unless it is up to date, and with `backup` also model_<it>.pt."""
-        backup_path = self.folder / f"model_{self.it}.pt"
-        if rank() > 0 or (self._saved_it == self.it and (not backup or backup_path.exists())):
+    def save(self, backup: bool = False, final: bool = False) -> None:
+        """Write model.pt, unless it is up to date, and with `backup` also model_<it>.pt.
+
+        Weights whose last step was not finite may have diverged, so they replace nothing unless the job is ending.
+        """
+        backup_path, backup = self.folder / f"model_{self.it}.pt", backup and not self.skipped_in_a_row
+        up_to_date = self._saved_it == self.it and (not backup or backup_path.exists())
+        if rank() > 0 or up_to_date or (self.skipped_in_a_row and not final):
             return
         if backup:
             self.backups = [it for it in self.backups if it != self.it] + [self.it]
@@ -93,10 +120,12 @@ class Run:
                 (self.folder / f"model_{it}.pt").unlink(missing_ok=True)
             self.backups = self.backups[-keep:]
 
-    def save_if_best(self, scores: dict[str, float], metric: str, mode: str) -> None:
-        """Write model_best.pt if `metric` beats the best so far, or if that one was not scored by it."""
-        sign = 1 if mode == "maximize" else -1
-        if sign * scores.get(metric, math.nan) > sign * self.best.get(metric, -sign * math.inf):
-            self.best = scores
+    def save_if_best(self, scores: dict[str, float], max_eval: int | None) -> None:
+        """Write model_best.pt if these scores beat the best so far, or if that was judged on fewer items."""
+        metric, mode = self.config.training.model_selection_metric, self.config.training.model_selection_mode
+        sign, items = 1 if mode == "maximize" else -1, max_eval or math.inf
+        best = self.best.get(metric) if self.best.get("max_eval", 0) >= items else None
+        if math.isfinite(scores.get(metric, math.nan)) and (best is None or sign * scores[metric] > sign * best):
+            self.best = scores | {"max_eval": items}
             if rank() == 0:
-                write_atomically(self.folder / "model_best.pt", self._checkpoint(scores=scores))
+                write_atomically(self.folder / "model_best.pt", self._checkpoint(scores=self.best))

@@ -26,6 +26,8 @@ def run_folder(config_path: Path, outdir: Path | None, seed: int | None) -> Path
         outdir = Path(
             "runs", (folder.parent if seeded else folder).name, folder.name if seeded and seed is None else ""
         )
+        if (folder / "model.pt").exists() and not folder.is_relative_to(Path("runs").resolve()):
+            warn(f"the run folder is {outdir}; for the run beside the config, add --outdir {config_path.parent}")
     return outdir if seed is None else outdir / f"seed{seed}"
 
 
@@ -72,6 +74,8 @@ def check_same_run(checkpoint: dict[str, Any], folder: Path, script: str, config
     )
     changed = list(differences(checkpoint["config"], config, ("data.", "model.")).values())
     require(not changed, f"{folder} holds another run: {'; '.join(changed[:3])}; {ELSEWHERE}")
+    for text in differences(checkpoint["config"], config, ("seed", "training.batch_size")).values():
+        warn(f"resuming {folder} at another place in the data's order: {text}")
     before = len(checkpoint["data_files"])
     kept = int(torch.isin(checkpoint["data_files"], files).sum())
     require(

@@ -24,11 +24,12 @@ class Wandb:
         options: dict[str, Any] = {"id": run.id, "name": name, "dir": run.folder, "resume": "allow"}
         options["settings"] = wandb.Settings(quiet=True)
         with children_ignore_stop_signals():
-            try:
-                self.run = wandb.init(**options)
-            except wandb.Error as error:
-                warn(f"wandb could not connect ({first_line(error)}); logging offline, for `wandb sync`")
-                self.run = wandb.init(**options, mode="offline")
+            wandb.setup()  # starts its helper process
+        try:
+            self.run = wandb.init(**options)
+        except wandb.Error as error:
+            warn(f"wandb could not connect ({first_line(error)}); logging offline, for `wandb sync`")
+            self.run = wandb.init(**options, mode="offline")
         self.run.config.update(dataclasses.asdict(run.config), allow_val_change=True)
         self.run.define_metric("*", step_metric="it")  # wandb's own step would drop rows after a resume
 

@@ -208,3 +208,9 @@ def test_demo_splits_hold_different_scenes_and_any_number_of_views():
     world = make_world(random_for("demo world", "train", 0))
     longer = demo_scenes("train", 100, 30, (16, 16)).read(0)
     assert np.array_equal(trace(world, longer.world_to_camera[2], longer.intrinsics, (16, 16)), train.image(2))
+
+
+def test_a_reader_that_gives_floats_is_refused():
+    scene = demo_scenes("val", 100, 3, (16, 16)).read(0)
+    with pytest.raises(UserError, match=r"scene val_0: images must be \[H, W, 3\] uint8"):
+        scene._replace(image=lambda view: scene.image(view) / 255).load([0])

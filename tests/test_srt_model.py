@@ -1,4 +1,5 @@
 import math
+import multiprocessing
 
 import numpy as np
 import pytest
@@ -173,9 +174,9 @@ def test_the_fast_model_notices_intrinsics_but_not_the_unit_of_length():
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_training_uses_only_fused_attention_and_reaches_every_weight(model_type):
-    _, model, batch = tiny(model_type)
+    config, model, batch = tiny(model_type)
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        srt.compute_loss(model.train()(batch), batch)["loss"].backward()
+        srt.compute_loss(model.train()(batch), batch, config.training)["loss"].backward()
     assert [name for name, weight in model.named_parameters() if weight.grad is None or not weight.grad.any()] == []
 
 
@@ -226,3 +227,16 @@ def test_every_config_needs_its_data_and_can_use_the_demos_instead(name):
     batch = srt.make_batch(srt.open_scenes(config.data, "train"), config, range(1), it=0)
     height, width = (side >> config.data.downsample for side in config.data.image_size)
     assert batch.images.shape == (1, config.data.num_input_views, height, width, 3)
+
+
+def test_an_evaluation_leaves_no_workers_behind():
+    config, model, _ = tiny("tsrt", "training.num_workers=2")
+    assert srt.evaluate(model, srt.open_scenes(config.data, "val"), config, torch.device("cpu"), None, False)
+    assert multiprocessing.active_children() == []
+
+
+def test_autocast_does_not_round_the_poses():
+    at, x = transforms(random_poses(1, 2), torch.randint(32, (1, 2, 3, 2))), torch.randn(1, 2, 3, 2, 29)
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = srt.transform(x, at.matrix, at.cos, at.sin)
+    assert torch.equal(rounded, srt.transform(x, at.matrix, at.cos, at.sin))

@@ -59,3 +59,11 @@ def test_a_gta_run_is_evaluated_from_its_own_files(tmp_path):
     job = Job("srt", tmp_path / "run", config=theirs / "config.yaml")
     scores = job.scores(FIXTURES / "msn_tfds/msn", "--checkpoint", theirs / "model.pt")
     assert scores["split"] == "val" and 5 < scores["psnr"] < 20
+
+
+def test_a_resume_obeys_new_optimizer_settings_or_refuses_them(tmp_path):
+    job = Job("srt", tmp_path / "run")
+    job.run("--exit-after", 1)
+    assert "another optimizer" in job.refusal("training.muon=true")
+    assert "seed is 0 there and 7 here" in job.run("--exit-after", 2, "training.noadamW=true", "seed=7").stderr
+    assert job.checkpoint()["optimizer"]["param_groups"][0]["weight_decay"] == 0

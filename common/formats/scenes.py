@@ -35,6 +35,7 @@ class Scene(NamedTuple):
         """Images [V, H, W, 3] and checked cameras of some views."""
         with reading(f"scene {self.name}"):
             images = [self.image(view) for view in views]
+            require(all(x.dtype == np.uint8 and x.shape[2:] == (3,) for x in images), "images must be [H, W, 3] uint8")
             require(len({image.shape for image in images}) == 1, "its images differ in size")
             return torch.from_numpy(np.stack(images)), self.cameras(views, images[0].shape[:2])
 
