@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.cameras import invert, rigid
+from common.cameras import invert, look_at, rigid
 
 
 def focus_point(poses: Tensor) -> Tensor:
@@ -30,16 +30,41 @@ def _turn(axis: Tensor, angles: Tensor) -> Tensor:
     return torch.linalg.matrix_exp(angles[:, None, None] * cross)
 
 
-def orbit(poses: Tensor, frames: int) -> Tensor:
-    """The first camera, carried once around the vertical through the point that the cameras look at."""
-    centre = focus_point(poses)
-    rotation = _turn(up_direction(poses), torch.arange(frames).to(poses) * 2 * math.pi / frames)
+def orbit(poses: Tensor, frames: int, stay_among_them: bool = False) -> Tensor:
+    """The first camera, carried once around the vertical through the point that the cameras look at.
+
+    With `stay_among_them`, it swings to and fro instead if the cameras leave over a quarter of the circle empty.
+    """
+    centre, up, angles = focus_point(poses), up_direction(poses), _circle(frames)
+    offsets = invert(poses)[:, :3, 3] - centre
+    offsets = offsets - (offsets @ up)[:, None] * up
+    bearings = torch.atan2(torch.linalg.cross(offsets[:1], offsets) @ up, offsets @ offsets[0]).sort().values
+    gap, before = bearings.diff(append=bearings[:1] + 2 * math.pi).max(0)
+    if stay_among_them and gap > math.pi / 2:
+        angles = bearings[before] - (2 * math.pi - gap) * (1 - angles.cos()) / 2
+    rotation = _turn(up, angles)
     return poses[0] @ rigid(rotation, centre - rotation @ centre)
+
+
+def spiral(poses: Tensor, depth: float, frames: int) -> Tensor:
+    """A loop among forward-facing cameras that keeps looking at a point `depth` ahead of their middle."""
+    position, up, angles = invert(poses)[:, :3, 3], up_direction(poses), _circle(frames)
+    middle = position.mean(0)
+    target = middle + depth * F.normalize(poses[:, 2, :3].mean(0), dim=0)
+    axes = look_at(middle, target, up)[:3, :3]
+    radii = ((position - middle) @ axes.T).abs().quantile(0.7, dim=0)
+    return look_at(
+        middle + (torch.stack([angles.cos(), angles.sin(), (2 * angles).sin()], -1) * radii) @ axes, target, up
+    )
+
+
+def _circle(frames: int) -> Tensor:
+    return torch.arange(frames, dtype=torch.float64) * 2 * math.pi / frames
 
 
 def there_and_back(first: Tensor, last: Tensor, frames: int) -> Tensor:
     """From one camera to another and home again, easing at both ends."""
-    share = (1 - torch.cos(torch.arange(frames).to(first) * 2 * math.pi / frames)) / 2
+    share = (1 - _circle(frames).cos()) / 2
     blend = torch.lerp(invert(first), invert(last), share[:, None, None])
     u, _, vh = torch.linalg.svd(blend[:, :3, :3])  # the rotation nearest to the blend
     return invert(rigid(u @ vh, blend[:, :3, 3]))

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from common.cameras import look_at
+from common.formats.capture import Capture, Photo
 from common.formats.scenes import Scene, Scenes
 from common.order import random_for
 
@@ -109,6 +110,16 @@ def make_scene(split: str, views: int, size: tuple[int, int], index: int) -> Sce
         return traced
 
     return Scene(f"{split}_{index}", image, poses, intrinsics)
+
+
+def demo_capture(views: int, size: int) -> Capture:
+    """Photos of one scene, traced at twice the size and averaged, as a sensor would."""
+    scene, photos = make_scene("capture", views, (2 * size, 2 * size), 0), []
+    pinhole = scene.intrinsics[[0, 1, 0, 1], [0, 1, 2, 2]] / (2 * size)
+    for view, pose in enumerate(scene.world_to_camera):
+        image = scene.image(view).reshape(size, 2, size, 2, 3).mean((1, 3)).round().astype(np.uint8)
+        photos.append(Photo(f"{view:04d}", image, np.linalg.inv(pose)[:3], (size, size), pinhole, np.zeros(6)))
+    return Capture(photos)
 
 
 def demo_scenes(split: str, count: int, views: int, size: tuple[int, int]) -> Scenes:

@@ -9,13 +9,17 @@ def psnr(mse: Tensor) -> Tensor:
     return -10 * mse.clamp(min=1e-10).log10()
 
 
-def ssim(a: Tensor, b: Tensor) -> Tensor:
-    """Structural similarity (Wang et al. 2004) of each pair of [N, H, W, C] images, in an 11x11 Gaussian window."""
+def ssim(a: Tensor, b: Tensor, usable: Tensor | None = None) -> Tensor:
+    """Structural similarity (Wang et al. 2004) of each pair of [N, H, W, C] images, in an 11x11 Gaussian window.
+
+    `usable` [N, H, W, 1] is 0 at pixels to ignore: a window is then cut to its other pixels, and counts by their share.
+    """
+    counted = (torch.ones_like(a[..., :1]) if usable is None else usable).double().movedim(-1, 1)
     a, b = a.double().movedim(-1, 1), b.double().movedim(-1, 1)  # variances are small differences of large terms
     size = min(11, *a.shape[-2:])
     window = torch.softmax(-((torch.arange(size).to(a) - (size - 1) / 2) ** 2) / (2 * 1.5**2), 0).tolist()
 
-    def local_mean(x: Tensor) -> Tensor:
+    def blur(x: Tensor) -> Tensor:
         for dim in (-2, -1):
             length = x.shape[dim] - size + 1
             total = torch.zeros_like(x.narrow(dim, 0, length))
@@ -24,8 +28,10 @@ def ssim(a: Tensor, b: Tensor) -> Tensor:
             x = total
         return x
 
-    mean_a, mean_b = local_mean(a), local_mean(b)
-    variances = local_mean(a * a + b * b) - mean_a**2 - mean_b**2
-    covariance = local_mean(a * b) - mean_a * mean_b
+    share = blur(counted)
+    mean_a, mean_b, squares, product = (
+        blur(x * counted) / share.clamp(min=1e-12) for x in (a, b, a * a + b * b, a * b)
+    )
     luminance = (2 * mean_a * mean_b + 0.01**2) / (mean_a**2 + mean_b**2 + 0.01**2)
-    return (luminance * (2 * covariance + 0.03**2) / (variances + 0.03**2)).mean((1, 2, 3))
+    structure = (2 * (product - mean_a * mean_b) + 0.03**2) / (squares - mean_a**2 - mean_b**2 + 0.03**2)
+    return (luminance * structure * share).mean((1, 2, 3)) / share.mean((1, 2, 3))

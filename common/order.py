@@ -1,6 +1,7 @@
 """Randomness as a function of the seed and of progress, so that a checkpoint needs no generator state."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -44,6 +45,23 @@ def _file_groups(seed: int, epoch: int, file_sizes: tuple[int, ...]) -> tuple[li
 def _shuffled(seed: int, epoch: int, files: Sequence[range]) -> np.ndarray:
     items = np.concatenate([np.arange(file.start, file.stop) for file in files])
     return random_for(seed, "items", epoch, files[0].start).permutation(items)
+
+
+def spread_items(first: int, count: int, seed: int, total: int) -> np.ndarray:
+    """Items `first` to `first + count` of another stream that holds each of `total` items once an epoch.
+
+    It steps through them by about 0.618 of their number, so it needs no memory, and any stretch is spread evenly.
+    """
+    parts = []
+    while count:
+        epoch, place = divmod(first, total)
+        rng, taken = random_for(seed, "spread", epoch), min(count, total - place)
+        stride = int(total * rng.uniform(0.61, 0.625))
+        while math.gcd(stride, total) != 1:
+            stride += 1
+        parts.append(((int(rng.integers(total)) + place * stride) % total + np.arange(taken) * stride) % total)
+        first, count = first + taken, count - taken
+    return np.concatenate(parts)
 
 
 def evenly_spaced(count: int, limit: int | None) -> list[int]:

@@ -20,6 +20,16 @@ def to_pillow(image: Tensor) -> Image.Image:
     return Image.fromarray(image.cpu().numpy())
 
 
+def heat_map(values: Tensor) -> Tensor:
+    """Colours [..., 3] for positive values [..., 1]: dark blue for the lowest, through red, to yellow. 0 is black."""
+    ranked = values[values > 0].sort().values
+    low, high = (ranked[len(ranked) // 100], ranked[-1 - len(ranked) // 100]) if len(ranked) else (0, 1)
+    place = 3 * ((values - low) / (high - low + 1e-12)).clamp(0, 1)
+    stops = values.new_tensor([[0.1, 0.1, 0.4], [0.55, 0.15, 0.55], [0.95, 0.45, 0.2], [1.0, 1.0, 0.6]])
+    shares = (1 - (place - torch.arange(4, device=values.device)).abs()).relu()
+    return shares @ stops * (values > 0)
+
+
 def grid(rows: Sequence[Sequence[tuple[str, Tensor]]]) -> Image.Image:
     """Lay out rows of (label, image). Small images are enlarged by a whole factor, without smoothing."""
     tiles = [[(label, to_pillow(image)) for label, image in row] for row in rows]

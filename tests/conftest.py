@@ -7,6 +7,14 @@ import torch
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        script = item.callspec.params.get("finished", "srt") if hasattr(item, "callspec") else "srt"
+        if script != "srt" and not item.get_closest_marker("every_script"):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

@@ -1,4 +1,7 @@
-"""What every script promises, checked on real processes."""
+"""What every script promises, checked on real processes.
+
+All of it runs on train_srt.py. On the other scripts, tests without the mark `every_script` count as `slow`.
+"""
 
 import json
 import os
@@ -11,7 +14,7 @@ import torch
 
 from tests.jobs import Job, assert_same_bits, finish
 
-SCRIPTS = ["srt"]
+SCRIPTS = ["srt", "nerf"]
 FOREVER = ("training.max_it=1e9",)
 
 
@@ -38,6 +41,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.every_script
 def test_a_run_keeps_its_cadence(finished):
     assert [row["it"] for row in finished.rows("train")] == list(range(1, 13))
     assert [row["it"] for row in finished.rows("val")] == [4, 8, 12]
@@ -47,6 +51,7 @@ def test_a_run_keeps_its_cadence(finished):
     assert (checkpoint["format_version"], checkpoint["script"], checkpoint["it"]) == (1, f"train_{finished.name}", 12)
 
 
+@pytest.mark.every_script
 def test_a_resumed_run_ends_on_the_same_bits(finished, job):
     job.run("--exit-after", 5)
     with open(job.folder / "metrics.jsonl", "a") as file:  # as a kill leaves it
@@ -63,16 +68,17 @@ def test_a_finished_run_and_its_evaluation_change_nothing(copy):
     assert contents(copy.folder) == before
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1], ids=lambda number: number.name)
-def test_a_signal_to_the_whole_group_saves_the_current_step(job, number):
+@pytest.mark.parametrize("name", [pytest.param("SIGTERM", marks=pytest.mark.every_script), "SIGINT", "SIGUSR1"])
+def test_a_signal_to_the_whole_group_saves_the_current_step(job, name):
     process = job.start(*FOREVER, "training.num_workers=2", "training.checkpoint_every=0", start_new_session=True)
     job.wait_until_training(process)
-    os.killpg(process.pid, number)
+    os.killpg(process.pid, signal.Signals[name])
     result = finish(process, timeout=30)
     assert (result.returncode, result.stderr) == (0, "")
     assert job.checkpoint()["it"] == job.rows()[-1]["it"] >= 3
 
 
+@pytest.mark.every_script
 def test_two_ranks_train_like_one_and_stop_together(finished, job):
     process = job.start(*FOREVER, "training.num_workers=1", ranks=2)
     job.wait_until_training(process, steps=16)
@@ -139,3 +145,30 @@ def test_wandb_keeps_one_id_across_a_resume(job):
     runs = list(job.folder.glob("wandb/offline-run-*"))
     assert len(runs) == 2 and {run.name.split("-")[-1] for run in runs} == {job.checkpoint()["run_id"]}
     assert all(list(run.glob("files/media/images/**/*.png")) for run in runs)
+
+
+@pytest.mark.slow
+def test_three_ranks_resume_on_the_same_bits(job, tmp_path):
+    unbroken, quiet = Job(job.name, tmp_path / "unbroken"), ("training.validate_every=0", "training.visualize_every=0")
+    unbroken.run(*quiet, ranks=3)
+    job.run(*quiet, "--exit-after", 4, ranks=3)
+    job.run(*quiet, ranks=3)
+    assert_same_bits(job.checkpoint(), unbroken.checkpoint())
+
+
+def test_a_score_on_few_items_does_not_bar_later_ones(job):
+    job.run("--exit-after", 1, "--max-eval", 1)
+    best = job.checkpoint("model_best.pt")
+    torch.save(best | {"scores": best["scores"] | {"psnr": 99.0}}, job.folder / "model_best.pt")
+    job.run("--exit-after", 2)
+    assert job.checkpoint("model_best.pt")["it"] == 2
+
+
+def test_a_copy_with_a_broken_loss_stops_and_keeps_its_last_good_checkpoints(job, tmp_path):
+    text, line = job.script.read_text(), '            mark("loss")\n'
+    job.script = tmp_path / "train_mine.py"
+    job.script.write_text(text.replace(line, '            losses["loss"] *= math.nan if it >= 4 else 1\n' + line))
+    message = job.refusal(*FOREVER, "training.backup_every=2", "training.keep_backups=2")
+    assert "25 non-finite steps in a row at it 29" in message
+    assert sorted(path.name for path in job.folder.glob("model_[0-9]*.pt")) == ["model_2.pt", "model_4.pt"]
+    assert (job.checkpoint()["it"], job.checkpoint()["script"]) == (4, "train_mine")

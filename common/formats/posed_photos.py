@@ -1,0 +1,65 @@
+"""Find out what kind of capture a folder holds, read it, and split it."""
+
+from pathlib import Path
+
+from common.errors import require
+from common.formats.capture import Capture, Photo, find_file, largest
+from common.formats.colmap import find_models, read_colmap
+from common.formats.llff import read_llff
+from common.formats.transforms_json import read_transforms
+from common.ranks import say, warn
+
+SOURCE = "your own photos after COLMAP or nerfstudio's ns-process-data, or the scenes at matthewtancik.com/nerf"
+
+
+def read_capture(root: Path, format: str = "auto", colmap_path: str | None = None) -> Capture:
+    if format == "auto":
+        if colmap_path is None and any((root / name).exists() for name in ("transforms.json", "transforms_train.json")):
+            format = "transforms"
+        elif colmap_path or find_models(root):
+            format = "colmap"
+        else:
+            expected = "transforms.json, transforms_train.json, COLMAP model or poses_bounds.npy"
+            require((root / "poses_bounds.npy").exists(), f"{root} has no {expected}; use {SOURCE}")
+            format = "llff"
+    readers = {"transforms": read_transforms, "colmap": lambda root: read_colmap(root, colmap_path), "llff": read_llff}
+    capture = readers[format](root)
+    capture.photos.sort(key=lambda photo: photo.name)
+    if masks := largest(root, "masks"):
+        capture.photos = [photo._replace(mask=photo.mask or _find_mask(root, masks, photo)) for photo in capture.photos]
+        if not any(photo.mask for photo in capture.photos):
+            warn(f"no file in {masks} is named after a photo, so nothing is masked")
+    masked, skipped = sum(photo.mask is not None for photo in capture.photos), len(capture.skipped)
+    say(f"data: {root}, format {format}: {len(capture.photos)} photos, {masked} with masks, {skipped} skipped")
+    if skipped:
+        warn(f"{skipped} of {skipped + len(capture.photos)} listed photos do not exist, such as {capture.skipped[0]}")
+    return capture
+
+
+def _find_mask(root: Path, masks: Path, photo: Photo) -> Path | None:
+    path = Path(str(photo.source))
+    below = path.relative_to(root).parts if path.is_relative_to(root) else (path.name,)
+    places = [masks.joinpath(*below), masks.joinpath(*below[1:]), masks / Path(photo.name).name]
+    return find_file([place for place in places if place != masks])
+
+
+def split_photos(capture: Capture) -> dict[str, list[Photo]]:
+    """Obey the splits that the files define; without any, hold out every eighth photo."""
+    names = [photo.name for photo in capture.photos]
+    splits = {split: members.intersection(names) for split, members in capture.splits.items()}
+    val, test = splits.get("val", set()), splits.get("test", set())
+    if not val and not test:
+        val = set(names) - splits.get("train", set(names))
+        if not val:
+            val, splits = set(names[::8]), {}
+        say(f"{'photos outside the training list' if splits else 'every 8th photo'} held out, as val and test alike")
+    elif not val or not test:
+        say(f"the {'val' if val else 'test'} photos serve as val and test alike")
+    chosen = {"train": splits.get("train", set(names) - val - test), "val": val or test, "test": test or val}
+    if shared := len(chosen["train"] & (val | test)):
+        warn(f"{shared} held-out photos are listed for training too, so their scores flatter")
+    count = len(chosen["train"])
+    require(
+        count >= 2, f"too few photos: {count} to train on, of {len(names)} found and {len(capture.skipped)} missing"
+    )
+    return {split: [photo for photo in capture.photos if photo.name in members] for split, members in chosen.items()}

@@ -1,0 +1,111 @@
+"""transforms.json, as Blender's NeRF scenes, instant-ngp and nerfstudio write it."""
+
+import json
+import math
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from common.errors import reading, require
+from common.formats.capture import (
+    Capture,
+    Photo,
+    candidates,
+    find_file,
+    find_photos,
+    largest,
+    make_photo,
+    reduction,
+    stored_size,
+)
+
+SPLITS = ("train", "val", "test")
+PINHOLES = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "PERSPECTIVE")
+OTHER_LENSES = ("is_fisheye", "latlong", "equirectangular", "ftheta_p0", "orthographic")
+
+
+def read_transforms(root: Path) -> Capture:
+    capture = Capture([])
+    files = {split: root / f"transforms_{split}.json" for split in SPLITS}
+    if not files["train"].exists():
+        files = {"": root / "transforms.json"}
+    for split, path in files.items():
+        if split in ("val", "test") and not path.exists():
+            continue
+        with reading(path):
+            top = json.loads(path.read_bytes())
+            frames = {_name(frame["file_path"]): frame for frame in top["frames"]}
+            require(len(frames) == len(top["frames"]), "two frames have the same file_path")
+            found = find_photos(root, list(frames))
+            known = {photo.name for photo in capture.photos}
+            capture.photos += [_photo(root, name, found[name], frames[name], top) for name in found.keys() - known]
+            capture.skipped += [name for name in frames if name not in found]
+            capture.splits |= {split: set(frames)} if split else _listed_splits(top, set(frames))
+        if "ply_file_path" in top and (cloud := root / _name(top["ply_file_path"])).is_file():
+            capture.points = _read_points(cloud)
+    return capture
+
+
+def _name(listed: str) -> str:
+    return str(PurePosixPath(listed.replace("\\", "/")))
+
+
+def _listed_splits(top: dict[str, Any], frames: set[str]) -> dict[str, set[str]]:
+    splits = {split: set(map(_name, top[f"{split}_filenames"])) for split in SPLITS if top.get(f"{split}_filenames")}
+    for split, names in splits.items():
+        require(
+            names <= frames, f"{split}_filenames has {min(names - frames, default='')}, which is no frame's file_path"
+        )
+    return splits
+
+
+def _read_points(path: Path) -> np.ndarray:
+    import trimesh
+
+    with reading(path):
+        return np.asarray(getattr(trimesh.load(path, process=False), "vertices", np.zeros((0, 3))))
+
+
+def _focal(sources: list[dict[str, Any]], axis: str, extent: float) -> float | None:
+    for source in sources:
+        if f"{axis}_fov" in source:
+            return extent / 2 / math.tan(math.radians(float(source[f"{axis}_fov"])) / 2)
+        if f"fl_{axis}" in source:
+            return float(source[f"fl_{axis}"])
+        if f"camera_angle_{axis}" in source:
+            angle = float(source[f"camera_angle_{axis}"])
+            require(0 < angle < math.pi, f"camera_angle_{axis} is {angle:g}, but must be in radians")
+            return extent / 2 / math.tan(angle / 2)
+    return None
+
+
+def _photo(root: Path, name: str, path: Path, frame: dict[str, Any], top: dict[str, Any]) -> Photo:
+    with reading(f"frame {name}"):
+        frame, top = ({key: value for key, value in part.items() if value is not None} for part in (frame, top))
+        keys = top | frame
+        lens = next((key for key in OTHER_LENSES if keys.get(key)), keys.get("camera_model", "PINHOLE"))
+        require(lens.upper() in PINHOLES, f"{lens} cameras are not supported; undistort the photos to pinholes first")
+        listed_folder = Path(name).parent
+        stored = np.multiply(stored_size(path), reduction(path.parent) / reduction(listed_folder))
+        width, height = float(keys.get("w", stored[0])), float(keys.get("h", stored[1]))
+        fx, fy = _focal([frame, top], "x", width), _focal([frame, top], "y", height)
+        require(fx is not None or fy is not None, "it has no focal length: x_fov, fl_x or camera_angle_x")
+        pinhole = [
+            fy if fx is None else fx,
+            fx if fy is None else fy,
+            keys.get("cx", width / 2),
+            keys.get("cy", height / 2),
+        ]
+        terms = dict.fromkeys(("k1", "k2", "k3", "k4", "p1", "p2"), 0.0)
+        for source in (top, frame):
+            terms |= {key: source[key] for key in terms if key in source}
+            terms |= dict(zip(terms, source["distortion_params"], strict=True)) if "distortion_params" in source else {}
+        matrix = np.array(frame["transform_matrix"], float)
+        require(matrix.shape in ((4, 4), (3, 4)), "its transform_matrix is not 4x4 or 3x4")
+        mask = None
+        if frame.get("mask_path"):
+            mask = find_file(candidates(root, frame["mask_path"], largest(root, "masks")))
+            require(mask, f"its mask {frame['mask_path']} does not exist")
+        numbers = [*map(float, pinhole)], [*map(float, terms.values())]  # type: ignore[arg-type]
+    return make_photo(name, path, matrix[:3] * [1, -1, -1, 1], (width, height), *numbers)._replace(mask=mask)

@@ -1,0 +1,18 @@
+# A radiance field from full-size photos, for a GPU with 24 GB or more. Scaled up from nerf_cpu.yaml, and untuned.
+model:
+  resolution: 1024
+  levels: 7
+  max_cells: 16_000_000
+  features: 12
+  hidden: 128
+training:
+  batch_size: 65_536
+  max_it: 20_000
+  decay_it: 20_000
+  decay_rate: 0.05
+  refine_at: [100, 220, 400, 750, 1400, 2600, 5000, 9000]
+  survey_rays: 30_000_000
+  num_workers: 8
+  validate_every: 5000
+  visualize_every: 5000
+  checkpoint_every: 2500
