@@ -49,7 +49,7 @@ from common.log import Log, describe_model, json_row
 from common.order import evenly_spaced, random_for, seed_from, spread_items
 from common.photos import Photos, Views
 from common.run import Run
-from common.run_folder import run_folder
+from common.run_folder import run_folder, warn_of_other_data
 from common.schema import Count, Fraction, Free, Positive, Weight, Whole
 from common.space_fitting import film_views, fit_space
 from common.spaces import Space
@@ -64,7 +64,7 @@ class DataConfig:
     format: Free[Literal["auto", "transforms", "colmap", "llff", "demo"]] = "auto"
     path: Free[str | None] = None
     colmap_path: Free[str | None] = None  # the sparse model, if the folder holds several; relative to the folder
-    downscale: Free[Positive] = 1.0  # divides the size of the largest images present
+    downscale: Positive = 1.0  # divides the size of the largest images present
     num_points: Free[Count] = 8192  # pixels a view in an evaluation without --full-scale
     demo_views: Count = 64
     demo_size: Count = 128
@@ -273,7 +273,7 @@ class Grid(nn.Module):
 
     def __init__(self, bounds: Tensor, width: float, channels: int) -> None:
         super().__init__()
-        everywhere = torch.ones(((bounds[1] - bounds[0]) / width - 1e-3).ceil().int().tolist()).nonzero()
+        everywhere = bounds.new_ones(((bounds[1] - bounds[0]) / width - 1e-3).ceil().int().tolist()).nonzero()
         placement = F.pad(bounds[0] - MARGIN * width, (0, 1), value=width)
         self.table = nn.Parameter(bounds.new_zeros(self.lay_out(everywhere + MARGIN, placement), channels))
         self.register_load_state_dict_pre_hook(Grid.make_room)
@@ -502,8 +502,8 @@ class Pixels(NamedTuple):
 
 @torch.no_grad()
 def render_pixels(model: Field, views: Views, pixels: np.ndarray, config: Config, chunk: int = 8192) -> Pixels:
-    """Objects stand on white. In other scenes, what no photo saw is grey."""
-    device, background, parts = model.grid.table.device, 1.0 if model.space.kind == "box" else 0.5, []
+    """Photos with transparency stand on white. Otherwise, what no photo saw is grey."""
+    device, background, parts = model.grid.table.device, 1.0 if views.has_alpha else 0.5, []
     for first in range(0, len(pixels), chunk):
         with autocast(config.training, device):
             out = model.eval().render(to_device(rays_of(views, pixels[first : first + chunk]), device))
@@ -715,6 +715,7 @@ def main() -> None:
 
     if args.eval_only or args.render:
         stored = load_weights(model, args.checkpoint or folder / "model.pt", config)
+        warn_of_other_data(stored["data_files"], train_set.marks(), held_out.marks())
         if args.render:
             export_renders(model, train_set, held_out, config, args.max_eval, folder / "render")
         if args.eval_only:
@@ -736,7 +737,8 @@ def main() -> None:
 
     run = Run(folder, Path(__file__).stem, config, train_set.marks(), model=model, optimizer=optimizer, scaler=scaler)
     if args.checkpoint and not run.resumed:
-        load_weights(model, args.checkpoint, config)
+        run.trained_on = load_weights(model, args.checkpoint, config)["data_files"]
+    warn_of_other_data(run.trained_on, train_set.marks(), held_out.marks())
     start, end = run.it, max(run.it, training.max_it if args.exit_after is None else args.exit_after)
     log = Log(run, end)
     if start == end and log.has_scores(split) and log.has_pictures() and not (args.evalnow or args.visnow):

@@ -36,7 +36,7 @@ class Views:
     """The cameras of some photos, at 1 / `downscale` of their size. Pixels are numbered through all of them."""
 
     def __init__(self, photos: list[Photo], downscale: float = 1) -> None:
-        self.photos = photos
+        self.photos, self.has_alpha = photos, any(map(_has_alpha, photos))
         self.sizes = np.maximum(np.floor(np.array([photo.size for photo in photos]) / downscale + 0.5), 1).astype(int)
         self.starts = np.r_[0, self.sizes.prod(1).cumsum()]
         self.poses = np.array([photo.camera_to_world for photo in photos])
@@ -73,7 +73,7 @@ class Photos(Views):
 
     def __init__(self, photos: list[Photo], downscale: float = 1) -> None:
         super().__init__(photos, downscale)
-        self.bytes = np.empty((self.starts[-1], 4 if any(map(_has_alpha, photos)) else 3), np.uint8)
+        self.bytes = np.empty((self.starts[-1], 4 if self.has_alpha else 3), np.uint8)
         self.usable = np.ones(self.starts[-1], bool) if any(photo.mask for photo in photos) else None
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(self._load, range(len(photos))))

@@ -38,6 +38,7 @@ class Run:
         self.skipped: int = stored.get("skipped", 0)
         self.id: str = stored.get("run_id", uuid.uuid4().hex[:12])
         self.backups: list[int] = stored.get("backups", [])
+        self.trained_on: torch.Tensor = stored.get("data_files", self.data_files)
         self._saved_it = stored.get("it")
         self.skipped_in_a_row = 0
         if stored:

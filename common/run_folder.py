@@ -84,3 +84,11 @@ def check_same_run(checkpoint: dict[str, Any], folder: Path, script: str, config
     )
     if kept != before or kept != len(files):
         warn(f"the training data has changed: {len(files) - kept} files added, {before - kept} removed; resuming")
+
+
+def warn_of_other_data(trained_on: torch.Tensor, train_files: list[str], held_out_files: list[str]) -> None:
+    """For weights that belong to one scene, and for splits that move when a file is added or removed."""
+    if not torch.isin(fingerprint(train_files), trained_on).any():
+        warn("these weights were trained on other data: none of their files is among this training set's")
+    if seen := int(torch.isin(fingerprint(held_out_files), trained_on).sum()):
+        warn(f"{seen} of the {len(held_out_files)} held-out files were trained on, so their scores flatter")

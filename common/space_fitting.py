@@ -72,7 +72,7 @@ def fit_space(photos: Photos, points: np.ndarray | None) -> Space:
     level = F.normalize(torch.linalg.cross(poses[0, 0, :3], up), dim=0)
     axes = torch.stack([level, torch.linalg.cross(up, level), up])
     cube, near = torch.tensor([[-1.0] * 3, [1.0] * 3]), distance / 4 if depths is None else 0.7 * depths[:, 0].min()
-    if converge and photos.bytes.shape[1] == 4 and (photos.bytes[::101, 3] == 0).mean() > 0.05:
+    if converge and photos.has_alpha and (photos.bytes[::101, 3] == 0).mean() > 0.05:
         unit = 1.15 * distance * float(np.median((photos.sizes / 2 / photos.pinholes[:, :2]).max(1)))
         return Space("box", _frame(axes, focus, unit), cube, distance / 10 / unit, distance / focal / unit)
     unit = distance / 2

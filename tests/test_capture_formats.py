@@ -314,3 +314,28 @@ def test_beers_colmap_and_llff_files_give_the_same_rays(real_data):
     same_lens = Views([photo._replace(pinhole=llff[0].pinhole, distortion=np.zeros(6)) for photo in colmap])
     pixels = np.arange(0, same_lens.starts[-1], 997)
     np.testing.assert_allclose(same_lens.rays(pixels), Views(llff).rays(pixels), atol=1e-6)
+
+
+def test_an_undistorted_colmap_model_reads_the_photos_beside_it(tmp_path):
+    write_colmap(tmp_path / "dense", place="sparse")
+    assert_dots_point_at_mark(load(tmp_path))
+    write_colmap(tmp_path, lens=lambda x, y: (5, 5))
+    assert_dots_point_at_mark(load(tmp_path, colmap_path="dense/sparse"))
+
+
+def test_a_split_reconstruction_is_pointed_out(tmp_path, capsys):
+    assert len(load(write_colmap(write_colmap(tmp_path, views=3), place="sparse/1"))) == 3
+    assert "data.colmap_path" in capsys.readouterr().err
+
+
+def test_a_path_that_leaves_the_folder_is_followed_first(tmp_path):
+    write_transforms(tmp_path / "other")
+    edit = each_frame(lambda f: {"file_path": "../other/" + f["file_path"]})
+    assert_dots_point_at_mark(load(write_transforms(tmp_path / "scene", edit=edit, lens=lambda x, y: (5, 5))))
+
+
+def test_split_files_beside_a_plain_one_are_obeyed_or_skipped_if_their_photos_are_gone(tmp_path):
+    write_transforms(write_transforms(tmp_path), name="transforms_test.json", frames=[frame(3)])
+    write_transforms(tmp_path, name="transforms_val.json", frames=[frame(20)])
+    assert names(tmp_path) == {"train": [0, 1, 2, 4, 5, 6, 7, 8], "val": [3], "test": [3]}
+    assert read_capture(tmp_path).skipped == ["images/20.png"]

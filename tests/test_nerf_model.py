@@ -12,11 +12,11 @@ from common.demo_scenes import demo_capture
 from common.loader import take
 from common.order import random_for, spread_items
 from common.photos import Photos
+from common.run_folder import fingerprint, warn_of_other_data
 from common.space_fitting import fit_space
 from tests.jobs import ROOT, Job
 
 KINDS = ["box", "frustum", "ball"]
-CPU = torch.device("cpu")
 
 
 def capture(kind):
@@ -247,3 +247,30 @@ def test_the_demo_scene_is_learnt_and_filmed(tmp_path):
     names = sorted(path.name for path in (job.folder / "render").iterdir())
     assert names == [*(f"{i:03d}_{8 * i:04d}.png" for i in range(5)), "path.gif"]
     assert Image.open(job.folder / "render/path.gif").n_frames == 48
+
+
+def test_an_empty_field_is_exactly_right_on_clear_photos_in_any_space():
+    clear = [photo._replace(source=np.zeros((16, 16, 4), np.uint8)) for photo in capture("frustum")]
+    config, model, photos = tiny("frustum", photos=clear)
+    model.grid.table.data[:, 0] = -10
+    assert nerf.evaluate(model, photos, torch.zeros(3), config, 1, True)["mse"] == 0
+
+
+def test_weights_of_another_scene_and_views_that_were_trained_on_are_pointed_out(capsys):
+    mine, other = (Photos(capture(kind)).marks() for kind in ("ball", "frustum"))
+    messages = []
+    for train_set, held_out in ((mine[2:], mine[:2]), (other[2:], other[:2]), (mine[3:], mine[1:3])):
+        warn_of_other_data(fingerprint(mine[2:]), train_set, held_out)
+        messages.append(capsys.readouterr().err)
+    assert messages[0] == "" and "other data" in messages[1] and "1 of the 2 held-out" in messages[2]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_gpu_renders_what_the_cpu_does(kind):
+    config, model, photos = tiny(kind, "training.mixed_prec=false")
+    train(config, model, photos)
+    on_gpu = nerf.Field(config.model, fit_space(photos, None).cuda())
+    on_gpu.load_state_dict(model.state_dict())
+    images = [nerf.render_view(field, photos, 0, config).colour.cpu() for field in (model, on_gpu)]
+    torch.testing.assert_close(*images, atol=5e-3, rtol=0)

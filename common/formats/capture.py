@@ -90,7 +90,8 @@ def candidates(root: Path, listed: str, folder: Path | None) -> list[Path]:
     path = PurePosixPath(listed.replace("\\", "/"))
     foreign = re.match(r"/|\.\./|[A-Za-z]:", str(path))  # written elsewhere: any tail of it may be in this folder
     tails = [path.parts[i:] for i in range(bool(foreign), len(path.parts) if foreign else 1)]
-    places = [root.joinpath(*tail) for tail in tails] + ([root / path] if foreign else [])
+    places = [root.joinpath(*tail) for tail in tails]
+    places.insert(len(places) if path.is_absolute() else 0, root / path)  # a copied folder uses its own photos
     if folder:
         stem = folder.name.split("_")[0]
         places += [folder.joinpath(*tail[1:] if tail[0] == stem else tail) for tail in tails if tail]
@@ -107,12 +108,12 @@ def find_file(places: list[Path]) -> Path | None:
     return None
 
 
-def find_photos(root: Path, listed: list[str]) -> dict[str, Path]:
-    """The file of each listed photo that exists."""
-    require(listed, "it lists no photos")
+def find_photos(root: Path, listed: list[str], needed: bool = True) -> dict[str, Path]:
+    """The file of each listed photo that exists. If they are `needed`, some must."""
+    require(listed or not needed, "it lists no photos")
     folder = largest(root, "images")
     found = {name: path for name in listed if (path := find_file(candidates(root, name, folder)))}
-    if found:
+    if found or not needed:
         return found
     if folder and reduction(folder) > 1:  # LLFF renames its reduced copies, and keeps their order
         files = list_photos(folder)

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import reading, require
-from common.formats.capture import Capture, find_photos, make_photo
+from common.formats.capture import Capture, find_photos, largest, make_photo
+from common.ranks import warn
 
 USUAL_PLACES = ("sparse/0", "sparse", "colmap/sparse/0")
 PINHOLES = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV")
@@ -32,10 +33,14 @@ def read_colmap(root: Path, model_path: str | None = None) -> Capture:
     require(len(models) < 2, f"several COLMAP models; set data.colmap_path to one of {', '.join(map(str, models))}")
     folder = models[0] if models else root
     require(_is_model(folder), f"{folder} has no COLMAP model: cameras and images, as .bin or .txt")
+    if not model_path and folder.name == "0" and _is_model(folder.with_name("1")):
+        warn(f"COLMAP left several models in {folder.parent}; reading 0, and data.colmap_path chooses another")
     with reading(folder):
         model = pycolmap.Reconstruction(folder)
         images = {image.name: image for image in model.images.values() if image.has_pose}
-        found, photos = find_photos(root, list(images)), []
+        # `colmap image_undistorter` leaves its own images/ beside its model, and only those fit it.
+        above = [place for place in folder.parents if place.is_relative_to(root) and largest(place, "images")]
+        found, photos = find_photos(above[0] if above else root, list(images)), []
         for name, path in found.items():
             camera = images[name].camera
             terms = defaultdict(float, zip(camera.params_info.split(", "), camera.params, strict=True))

@@ -29,7 +29,7 @@ def read_transforms(root: Path) -> Capture:
     capture = Capture([])
     files = {split: root / f"transforms_{split}.json" for split in SPLITS}
     if not files["train"].exists():
-        files = {"": root / "transforms.json"}
+        files = {"": root / "transforms.json", "val": files["val"], "test": files["test"]}
     for split, path in files.items():
         if split in ("val", "test") and not path.exists():
             continue
@@ -37,7 +37,7 @@ def read_transforms(root: Path) -> Capture:
             top = json.loads(path.read_bytes())
             frames = {_name(frame["file_path"]): frame for frame in top["frames"]}
             require(len(frames) == len(top["frames"]), "two frames have the same file_path")
-            found = find_photos(root, list(frames))
+            found = find_photos(root, list(frames), needed=split not in ("val", "test"))
             known = {photo.name for photo in capture.photos}
             capture.photos += [_photo(root, name, found[name], frames[name], top) for name in found.keys() - known]
             capture.skipped += [name for name in frames if name not in found]
