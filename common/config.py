@@ -37,8 +37,9 @@ def load_config(
     if not path.exists() and path.parent == Path("configs") and (CONFIGS / path.name).exists():
         path = CONFIGS / path.name  # the installed package has its own copy
     require(not path.is_dir(), f"{path} is a folder; the command takes CONFIG.yaml first, then the data")
-    values = read_yaml(path) or {}
+    values = read_yaml(path)
     with reading(path):
+        require(values is not None, "it is empty")
         require(isinstance(values, dict), "a config has the sections data, model and training")
         values = translate(values)
         check_keys(schema, values)

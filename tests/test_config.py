@@ -50,6 +50,7 @@ def test_configs_as_people_save_them(load, text):
         ("training:\n  lr: 1\n  lr: 2", "line 3: repeated key lr"),
         ("training:\n\tlr: 1", "line 2: a tab"),
         ("training: 3", "training must be a section"),
+        ("", "run.yaml: it is empty"),
         ("- 1", "sections data, model and training"),
         ("training:\n  lr:", "training.lr needs a value"),
         ("training:\n  lr: 0,001", "training.lr must be a number"),
@@ -96,7 +97,7 @@ def test_a_config_survives_being_saved_or_typed_out(load, seed):
     values = dataclasses.asdict(config)
     assert load(yaml.safe_dump(values)) == config
     typed = {key: list(value) if isinstance(value, tuple) else value for key, value in flatten(values).items()}
-    assert load("", *(f"{key}={'null' if value is None else value}" for key, value in typed.items())) == config
+    assert load("data:", *(f"{key}={'null' if value is None else value}" for key, value in typed.items())) == config
 
 
 def test_overrides_may_stand_anywhere():
