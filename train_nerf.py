@@ -9,6 +9,7 @@ The volume rendering is NeRF's (Mildenhall et al. 2020). In place of its network
 and refined as it trains (Fridovich-Keil et al. 2022, "Plenoxels"), and holds a density, a diffuse colour and features.
 One small MLP a ray turns the blended features into the specular colour (Hedman et al. 2021, "SNeRG"). The grid spans a
 warped space that is fitted to the capture, so the same code serves objects, rooms and forward-facing photos.
+Beside the squared error and the Cauchy penalties, the loss has terms for distortion, nearness and the grid's slopes.
 
 Shapes: R rays, K knots a ray, S samples of all rays packed in order, M cells, V vertices, C channels, H x W pixels.
 """

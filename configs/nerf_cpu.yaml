@@ -1,4 +1,4 @@
-# A radiance field from any capture in ten minutes or less on 2 cores. Use data.downscale for photos over 600 pixels.
+# A radiance field from any capture in about ten minutes on 2 cores. Use data.downscale for photos over 600 pixels.
 model:
   resolution: 384
   max_cells: 1_000_000
