@@ -14,7 +14,7 @@ import torch
 
 from tests.jobs import Job, assert_same_bits, finish
 
-SCRIPTS = ["srt", "nerf"]
+SCRIPTS = ["srt", "nerf", "vae"]
 FOREVER = ("training.max_it=1e9",)
 
 

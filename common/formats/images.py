@@ -23,8 +23,11 @@ def open_image(source: Path | bytes) -> Image.Image:
 
 
 def decode_image(source: Path | bytes) -> Image.Image:
+    return as_rgb(open_image(source))
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
     """An RGB image, or RGBA if the file has transparency."""
-    image = open_image(source)
     image.load()
     if image.mode.startswith("I"):  # Pillow's own conversion clips 16-bit grey
         image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))

@@ -1,0 +1,147 @@
+"""Mesh files, by trimesh, as triangles that know their colour, roughness and metallic.
+
+Colours are taken and written as they are stored, with no change of gamma.
+"""
+
+import io
+from codecs import BOM_UTF8
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import numpy as np
+
+from common.errors import require
+from common.files import write_atomically
+from common.formats.images import MAX_PIXELS, as_rgb
+
+SUFFIXES = (".glb", ".gltf", ".obj", ".ply", ".stl", ".off")
+MAX_FACES, MAX_BYTES = 10_000_000, 2**31
+PLAIN = (0.6, 0.6, 0.6, 1.0, 0.0)  # red, green, blue, roughness and metallic where a file gives none
+
+
+class Mesh(NamedTuple):
+    triangles: np.ndarray  # [F, 3, 3], with the scene's transforms applied
+    factors: np.ndarray  # [F, 3, 5]: at each corner, the material's factors times the vertex's colour
+    uv: np.ndarray  # [F, 3, 2]
+    textures: list[tuple[range, slice, np.ndarray]]  # faces, the factors that it multiplies, and a uint8 image
+
+
+class Assets(dict[str, bytes]):
+    """Finds the files that a mesh names, for trimesh, and notes what it was asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.folders, self.tried = [path.parent], [path]
+        self.absent: list[str] = []
+
+    def get(self, name: str) -> bytes:  # type: ignore[override]
+        written = name.strip().replace("\\", "/")
+        names = [written, unquote(written), Path(written).name, *written.split()[-1:]]  # the last: after MTL options
+        for path in dict.fromkeys(folder / name for name in names for folder in self.folders):
+            self.tried.append(path)
+            if path.is_file():
+                require(path.stat().st_size <= MAX_BYTES, f"{name} is past the limit of {MAX_BYTES:,} bytes")
+                self.folders.append(path.parent)
+                return self.setdefault(name, path.read_bytes().removeprefix(BOM_UTF8))
+        self.absent.append(name)
+        raise FileNotFoundError(None, f"{name} is missing")
+
+    __getitem__ = get
+
+
+def _unit(colours: Any) -> np.ndarray:
+    colours = np.asarray(colours)[..., :3]
+    return colours / np.iinfo(colours.dtype).max if colours.dtype.kind in "iu" else colours
+
+
+def _material(geometry: Any) -> tuple[np.ndarray, list[tuple[slice, Any]]]:
+    """The factors [F, 3, 5] of one geometry, and its images."""
+    visual, factors = geometry.visual, np.tile(np.array(PLAIN, np.float32), (len(geometry.faces), 3, 1))
+    if visual.kind == "vertex":
+        factors[..., :3] = _unit(visual.vertex_colors)[geometry.faces]
+    elif visual.kind == "face":
+        factors[..., :3] = _unit(visual.face_colors)[:, None]
+    if visual.kind != "texture":
+        return factors, []
+    material, has_uv = visual.material, visual.uv is not None
+    if hasattr(material, "baseColorFactor"):  # glTF: factors, vertex colours and textures all multiply
+        colour = (1, 1, 1) if material.baseColorFactor is None else _unit(material.baseColorFactor)
+        factors[:] = *colour, *(1 if x is None else x for x in (material.roughnessFactor, material.metallicFactor))
+        if "color" in visual.vertex_attributes:
+            factors[..., :3] *= _unit(visual.vertex_attributes["color"])[geometry.faces]
+        images = [(slice(0, 3), material.baseColorTexture), (slice(3, 5), material.metallicRoughnessTexture)]
+        return factors, [(channels, image) for channels, image in images if has_uv and image is not None]
+    if has_uv and getattr(material.image, "format", None):  # trimesh's stand-in for a missing image has no format
+        factors[..., :3] = 1  # as in Blender, an MTL's texture replaces its Kd
+        return factors, [(slice(0, 3), material.image)]
+    if "kd" in material.kwargs:
+        factors[..., :3] = material.kwargs["kd"]
+    return factors, []
+
+
+def read_mesh(path: Path, assets: Assets | None = None) -> Mesh:
+    import trimesh
+
+    require(path.stat().st_size <= MAX_BYTES, f"it is past the limit of {MAX_BYTES:,} bytes for a mesh")
+    file, assets = io.BytesIO(path.read_bytes().removeprefix(BOM_UTF8)), Assets(path) if assets is None else assets
+    scene: Any = trimesh.load_scene(file, path.suffix[1:].lower(), resolver=assets, process=False)
+    placed = [(scene.graph[node][0], scene.geometry[scene.graph[node][1]]) for node in scene.graph.nodes_geometry]
+    placed = [(transform, geometry) for transform, geometry in placed if len(getattr(geometry, "faces", ()))]
+    count = sum(len(geometry.faces) for _, geometry in placed)
+    require(count, "it has no faces")
+    require(count <= MAX_FACES, f"{count:,} faces are past the limit of {MAX_FACES:,} for a mesh")
+    mesh = Mesh(np.empty((count, 3, 3)), np.empty((count, 3, 5), np.float32), np.zeros((count, 3, 2), np.float32), [])
+    faces, decoded = range(0), {}
+    for transform, geometry in placed:
+        faces = range(faces.stop, faces.stop + len(geometry.faces))
+        order = slice(None, None, -1 if np.linalg.det(transform) < 0 else 1)  # a mirror turns faces inside out
+        factors, images = _material(geometry)
+        mesh.triangles[faces] = trimesh.transform_points(geometry.vertices, transform)[geometry.faces[:, order]]
+        mesh.factors[faces] = factors[:, order]
+        for channels, image in images:
+            if id(image) not in decoded:
+                require(
+                    image.width * image.height <= MAX_PIXELS, f"a texture is past the limit of {MAX_PIXELS:,} pixels"
+                )
+                decoded[id(image)] = np.asarray(as_rgb(image))[..., :3]
+            mesh.uv[faces] = geometry.visual.uv[geometry.faces[:, order]]
+            mesh.textures.append((faces, channels, decoded[id(image)][..., channels.start - channels.stop :]))
+    require(np.isfinite(mesh.triangles).all(), "some of its vertices are not finite")
+    require(areas(mesh.triangles).sum() > 0, "its faces have no area")
+    return mesh._replace(factors=np.nan_to_num(mesh.factors).clip(0, 1), uv=np.nan_to_num(mesh.uv, posinf=0, neginf=0))
+
+
+def areas(triangles: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(np.cross(*(triangles[:, 1:] - triangles[:, :1]).swapaxes(0, 1)), axis=1) / 2
+
+
+def sample_surface(triangles: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Points [count, 3] spread evenly by area, and their faces."""
+    sizes = areas(triangles)
+    faces = rng.choice(len(sizes), count, p=sizes / sizes.sum())
+    return np.einsum("pc,pcx->px", rng.dirichlet(np.ones(3), count), triangles[faces]), faces
+
+
+def paint(mesh: Mesh, faces: np.ndarray, barycentric: np.ndarray) -> np.ndarray:
+    """Colour, roughness and metallic [P, 5] at points on `faces`. Textures are bilinear, and repeat."""
+    values, uv = (np.einsum("pc,pcx->px", barycentric, corners[faces]) for corners in (mesh.factors, mesh.uv))
+    order = np.argsort(faces)
+    for textured, channels, image in mesh.textures:
+        here = order[slice(*np.searchsorted(faces, [textured.start, textured.stop], sorter=order))]
+        height, width = image.shape[:2]
+        (y, down), (x, right) = (
+            np.divmod((1 - uv[here, 1:]) * height - 0.5, 1),
+            np.divmod(uv[here, :1] * width - 0.5, 1),
+        )
+        rows, columns = ([(z[:, 0] + i).astype(int) % size for i in (0, 1)] for z, size in ((y, height), (x, width)))
+        top, bottom = (image[row, columns[0]] * (1 - right) + image[row, columns[1]] * right for row in rows)
+        values[here, channels] *= (top * (1 - down) + bottom * down) / 255
+    return values
+
+
+def write_glb(path: Path, vertices: np.ndarray, faces: np.ndarray, colours: np.ndarray) -> None:
+    """Vertex colours [V, 3] in [0, 1], and no material, which would make many readers ignore them."""
+    import trimesh
+
+    mesh = trimesh.Trimesh(vertices, faces, vertex_colors=(colours * 255).round().astype(np.uint8), process=False)
+    write_atomically(path, trimesh.exchange.gltf.export_glb(mesh.scene()))

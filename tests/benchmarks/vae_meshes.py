@@ -1,0 +1,62 @@
+"""Fit each mesh of a folder alone, and measure the time, the exported fit's distance from it, and a picture's cost.
+
+python -m tests.benchmarks.vae_meshes MESHES EMPTY_CACHE
+"""
+
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import point_cloud_utils as pcu
+import torch
+import trimesh
+
+from common.cpu import tune_cpu
+from common.formats import meshes, primx
+from common.mesh_distance import MeshDistance
+from common.prepared import prepare
+from common.primitive_cache import fitting
+from common.primitive_meshing import extract_surface
+from common.primitive_pictures import render
+from common.speed import peak_memory_mb
+from common.splits import find_files
+
+
+def soup(triangles):
+    return triangles.reshape(-1, 3), np.arange(3 * len(triangles)).reshape(-1, 3)
+
+
+def mean_distance(points, triangles):
+    return pcu.closest_points_on_mesh(np.ascontiguousarray(points), *soup(triangles))[0].mean()
+
+
+def main(root, cache):
+    tune_cpu()
+    rng, seconds, fits = np.random.default_rng(0), {}, {}
+    for source in find_files(root, meshes.SUFFIXES):
+        began = time.perf_counter()
+        fits |= prepare(fitting(cache, 2048), root, [source])
+        seconds[source] = time.perf_counter() - began
+
+    print("fit_s render_s closed source_to_fit visible_to_fit fit_to_source name")
+    for source, fit in fits.items():
+        primitives, placement = primx.read_primitives(Path(fit.file))
+        began = time.perf_counter()
+        render(primitives, 256)
+        drawing, mesh = time.perf_counter() - began, meshes.read_mesh(source)
+        truth = (mesh.triangles - placement[1:]) / placement[0]
+        closed, distances = trimesh.Trimesh(*soup(truth)).is_watertight, [np.nan] * 3
+        if closed:
+            vertices, faces, _ = extract_surface(primitives, 320)
+            on_truth, on_fit = (meshes.sample_surface(x, 20_000, rng)[0] for x in (truth, vertices[faces]))
+            visible = MeshDistance(mesh._replace(triangles=truth)).visible_points(20_000, rng)
+            distances = [mean_distance(x, vertices[faces]) for x in (on_truth, visible)]
+            distances.append(mean_distance(on_fit, truth))
+        figures = " ".join(f"{distance:.4f}" for distance in distances)
+        print(f"{seconds[source]:.1f} {drawing:.2f} {closed} {figures} {source.relative_to(root)}", flush=True)
+    print(f"peak memory of it all: {peak_memory_mb(torch.device('cpu')):.0f} MB")
+
+
+if __name__ == "__main__":
+    main(*(Path(word).resolve() for word in sys.argv[1:]))

@@ -1,0 +1,165 @@
+import numpy as np
+import pytest
+import trimesh
+from PIL import Image
+
+from common.errors import UserError
+from common.formats import meshes
+from common.formats.meshes import PLAIN, Assets, read_mesh, sample_surface
+from common.mesh_distance import MeshDistance
+from tests.mesh_files import BLUE, GREEN, RED, WHITE, quadrants, square, write_obj
+
+QUADRANTS = np.array([[0.25, 0.75, 0], [0.75, 0.75, 0], [0.25, 0.25, 0], [0.75, 0.25, 0]])
+COLOURS = np.array([RED, GREEN, BLUE, WHITE]) / 255
+
+
+def values_at(path, points, thickness=0.0):
+    distance = MeshDistance(read_mesh(path))
+    distance.thicken(thickness)
+    return distance(np.array(points, float))
+
+
+def saved(mesh, path):
+    mesh.export(path)
+    return path
+
+
+@pytest.mark.parametrize("suffix", [".glb", ".gltf", ".obj", ".ply", ".stl", ".off", ".STL"])
+def test_every_format_gives_the_same_box(tmp_path, suffix):
+    path = saved(trimesh.creation.box([2, 4, 6]), tmp_path / f"model{suffix}")
+    values = values_at(path, [[0.5, 0, 0], [0, 2.5, 0], [4, 6, 0]])
+    np.testing.assert_allclose(values[:, 0], [0.5, -0.5, -5], atol=1e-6)
+    np.testing.assert_allclose(values[:, 1:], [PLAIN] * 3, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "texture, named",
+    [
+        ("skin.png", None),
+        ("my skin.png", None),
+        ("maps/skin.png", "maps\\skin.png"),
+        ("../maps/skin.png", None),
+        ("skin.png", "C:\\Users\\me\\skin.png"),
+        ("skin.png", "-bm 1.0 skin.png"),
+    ],
+)
+def test_an_obj_finds_its_texture_and_shows_it_upright(tmp_path, texture, named):
+    (tmp_path / "mesh").mkdir()
+    path = write_obj(tmp_path / "mesh", texture, named)
+    np.testing.assert_allclose(values_at(path, QUADRANTS)[:, 1:4], COLOURS, atol=1e-6)
+
+
+def test_a_bom_and_crlf_change_nothing(tmp_path):
+    path = write_obj(tmp_path)
+    for file in (path, path.with_suffix(".mtl")):
+        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+    np.testing.assert_allclose(values_at(path, QUADRANTS)[:, 1:4], COLOURS, atol=1e-6)
+    path.write_bytes(b"\xef\xbb\xbfv 0 0 0\r\nv 1 0 0\r\nv 0 1 0\r\nv 5 5 5\r\nf 1 2 3\r\n")
+    assert read_mesh(path).triangles.tolist() == [[[0, 0, 0], [1, 0, 0], [0, 1, 0]]]
+
+
+@pytest.mark.parametrize("lost, colour", [("skin.png", (0.2, 0.4, 0.9)), ("model.mtl", PLAIN[:3])])
+def test_a_missing_file_is_noted_and_a_plain_colour_stands_in(tmp_path, lost, colour):
+    path = write_obj(tmp_path, material="Kd 0.2 0.4 0.9")
+    (tmp_path / lost).unlink()
+    read_mesh(path, assets := Assets(path))
+    assert assets.absent == [lost]
+    np.testing.assert_allclose(values_at(path, QUADRANTS)[:, 1:4], [colour] * 4, atol=1e-6)
+
+
+def test_gltf_factors_multiply_tiled_textures(tmp_path):
+    packed = Image.new("RGB", (2, 2), (255, 102, 204))  # roughness in green, metallic in blue
+    material = {"baseColorFactor": [102, 255, 255, 255], "roughnessFactor": 0.5, "metallicFactor": 0.25}
+    mesh = square(tiles=2, baseColorTexture=quadrants(), metallicRoughnessTexture=packed, **material)
+    values = values_at(saved(mesh, tmp_path / "a.glb"), np.concatenate([QUADRANTS / 2, QUADRANTS / 2 + [0.5, 0.5, 0]]))
+    np.testing.assert_allclose(values[:, 1:4], np.tile(COLOURS * [0.4, 1, 1], (2, 1)), atol=1e-6)
+    np.testing.assert_allclose(values[:, 4:], 0.2, atol=1e-6)
+
+
+@pytest.mark.parametrize("suffix", [".glb", ".ply", ".obj"])
+def test_vertex_colours_are_interpolated(tmp_path, suffix):
+    mesh = trimesh.Trimesh(np.eye(3), [[0, 1, 2]], vertex_colors=[RED, GREEN, BLUE])
+    values = values_at(saved(mesh, tmp_path / f"a{suffix}"), [[0.2, 0.3, 0.5]])
+    np.testing.assert_allclose(values[0, 1:4], [0.2, 0.3, 0.5], atol=1e-6)
+
+
+def test_face_colours_and_vertex_colours_beside_a_material_are_kept(tmp_path):
+    mesh = trimesh.Trimesh(square().vertices, square().faces, face_colors=[RED, BLUE])
+    assert values_at(saved(mesh, tmp_path / "a.ply"), QUADRANTS[[3, 0]])[:, 1:4].round(5).tolist() == [
+        [1, 0, 0],
+        [0, 0, 1],
+    ]
+    mesh = square(baseColorFactor=[255, 51, 255, 255])
+    mesh.visual.vertex_attributes["color"] = np.array([[*GREEN, 255]] * 4, np.uint8)
+    np.testing.assert_allclose(
+        values_at(saved(mesh, tmp_path / "a.glb"), QUADRANTS)[:, 1:4], [[0, 0.2, 0]] * 4, atol=1e-6
+    )
+
+
+def test_instances_keep_their_transforms_and_materials(tmp_path):
+    scene, move = trimesh.Scene(), trimesh.transformations.translation_matrix
+    for name, colour in (("red", RED), ("blue", BLUE)):
+        box = trimesh.creation.box()
+        box.visual = trimesh.visual.TextureVisuals(material=square(baseColorFactor=[*colour, 255]).visual.material)
+        scene.add_geometry(box, geom_name=name, transform=move([0, 0, 3 * (name == "blue")]))
+    scene.graph.update("mirrored", matrix=move([0.5, 0, 0]) @ np.diag([-1, 0.5, 0.5, 1]), geometry="red")
+    values = values_at(saved(scene, tmp_path / "a.glb"), [[0.25, 0, 0], [0.9, 0, 0], [0, 0, 3.4]])
+    np.testing.assert_allclose(values[:, :4], [[0.25, 1, 0, 0], [0.1, 1, 0, 0], [0.1, 0, 0, 1]], atol=1e-6)
+
+
+@pytest.mark.parametrize("flaw", ["hole", "inside out", "degenerate"])
+def test_a_flawed_sphere_keeps_its_inside_and_true_distances(tmp_path, flaw):
+    sphere = trimesh.creation.icosphere(3)
+    faces = {
+        "hole": sphere.faces[sphere.triangles_center[:, 2] < 0.95],
+        "inside out": sphere.faces[:, ::-1],
+        "degenerate": np.concatenate([sphere.faces, [[0, 0, 1], [2, 2, 2]]]),
+    }[flaw]
+    path = saved(trimesh.Trimesh(sphere.vertices, faces, process=False), tmp_path / "a.off")
+    np.testing.assert_allclose(values_at(path, [[0.8, 0, 0], [0, 0, -1.3]])[:, 0], [0.2, -0.3], atol=0.01)
+
+
+def test_sheets_and_thin_walls_get_a_thickness_and_thick_ones_none(tmp_path):
+    def thickness(mesh):
+        heights = np.linspace(-0.3, 0.3, 601)
+        points = np.column_stack([np.full((601, 2), 0.4), heights])
+        return (values_at(saved(mesh, tmp_path / "a.off"), points, 0.1)[:, 0] > 0).sum() / 1000
+
+    two_sided = trimesh.Trimesh(square().vertices, [*square().faces, *square().faces[:, ::-1]], process=False)
+    assert [thickness(square()), thickness(two_sided)] == pytest.approx([0.125, 0.125], abs=0.002)
+    walls = [thickness(trimesh.creation.box([2, 2, wall])) for wall in (0.002, 0.05, 0.2)]
+    assert walls == pytest.approx([0.102, 0.1, 0.2], abs=0.002)
+
+
+def test_surface_points_follow_area_and_avoid_buried_faces(tmp_path):
+    rng = np.random.default_rng(0)
+    points, _ = sample_surface(trimesh.creation.box([1, 1, 4]).triangles, 20_000, rng)
+    assert np.mean(np.abs(points[:, 2]) > 1.9999) == pytest.approx(2 / 18, abs=0.01)
+    nested = saved(trimesh.creation.box([2, 2, 2]) + trimesh.creation.box([1.9, 1.9, 1.9]), tmp_path / "a.off")
+    points = MeshDistance(read_mesh(nested)).visible_points(500, rng)
+    assert points.shape == (500, 3) and np.allclose(np.abs(points).max(1), 1)
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        ("v 0 0 0\n", "no faces"),
+        ("v 0 0 0\nv 1 0 0\nv 2 0 0\nf 1 2 3\n", "no area"),
+        ("v 0 0 0\nv 1 0 0\nv nan 1 0\nf 1 2 3\n", "not finite"),
+    ],
+)
+def test_an_unusable_mesh_names_the_cause(tmp_path, text, cause):
+    (tmp_path / "a.obj").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        read_mesh(tmp_path / "a.obj")
+
+
+def test_too_many_faces_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(meshes, "MAX_FACES", 11)
+    with pytest.raises(UserError, match="12 faces are past the limit of 11"):
+        read_mesh(saved(trimesh.creation.box(), tmp_path / "a.stl"))
+
+
+def test_real_vertex_colours_beside_a_material_are_kept(real_data):
+    mesh = read_mesh(real_data / "meshes/khronos/BoxVertexColors.glb")
+    assert np.ptp(mesh.factors[..., :3], axis=(0, 1)) == pytest.approx([0.8] * 3, abs=0.01)  # the material's factor
