@@ -632,7 +632,8 @@ def main() -> None:
     counts = ", ".join(f"{len(part):,} {name}" for name, part in shapes.items())
     ranks.say(f"data: {counts} meshes")
     too_few = f"{config.data.path} has too few meshes to split ({counts}); about 30 are safe"
-    require(args.prepare or args.export or (train_set and (held_out or not args.eval_only)), too_few)
+    enough = train_set and (held_out if args.eval_only else sum(map(len, shapes.values())) >= 3)
+    require(enough or args.prepare or args.export, too_few)
     if not all(shapes.values()):
         ranks.warn(too_few)
     if args.export:

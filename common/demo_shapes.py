@@ -71,6 +71,12 @@ def _furniture(family: str, rng: np.random.Generator) -> list[Part]:
     return parts
 
 
+def shape_names(split: str, training_shapes: int) -> list[str]:
+    """A held-out split has an eighth as many shapes, and at least one of each family."""
+    count = training_shapes if split == "train" else max(training_shapes // 8, len(FAMILIES))
+    return [f"{FAMILIES[index % len(FAMILIES)]}/{split}_{index}" for index in range(count)]
+
+
 def demo_shape(split: str, index: int) -> tuple[str, list[Part]]:
     """A shape's family and parts. The families take turns, and each shape is centred and of the usual size."""
     family = FAMILIES[index % len(FAMILIES)]

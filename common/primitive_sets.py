@@ -15,9 +15,7 @@ from common.prepared import data_folder
 from common.primitive_cache import fit_folder
 from common.primitive_fitting import place_cubes, sample_nodes
 from common.primitives import Primitives
-from common.splits import split_of
-
-SPLITS = ("train", "val", "test")
+from common.splits import SPLITS, split_of
 
 
 class Shape(NamedTuple):
@@ -56,14 +54,13 @@ def _built_in(split: str, index: int, count: int) -> tuple[Primitives, list[floa
 
 
 def built_in_shapes(shapes: int, count: int) -> dict[str, Shapes]:
-    """`shapes` for training, and an eighth as many (at least 4) in each other split, of `count` primitives each."""
+    """`shapes` for training and a few more to hold out, of `count` primitives each."""
 
-    def shape(split: str, index: int) -> Shape:
-        name = f"{demo_shapes.FAMILIES[index % len(demo_shapes.FAMILIES)]}/{split}_{index}"
-        return Shape(name, name, count, partial(_built_in, split, index, count))
+    def shapes_of(split: str) -> Shapes:
+        names = enumerate(demo_shapes.shape_names(split, shapes))
+        return Shapes([Shape(name, name, count, partial(_built_in, split, index, count)) for index, name in names])
 
-    sizes = {split: shapes if split == "train" else max(shapes // 8, 4) for split in SPLITS}
-    return {split: Shapes([shape(split, index) for index in range(size)]) for split, size in sizes.items()}
+    return {split: shapes_of(split) for split in SPLITS}
 
 
 def folder_shapes(path: str | None, cache_dir: str, count: int) -> dict[str, Shapes]:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from common.order import seed_from
 
+SPLITS = ("train", "val", "test")
+
 
 def find_files(root: Path, suffixes: Collection[str]) -> list[Path]:
     """The files in a tree of folders, sorted. Links are followed, and hidden names are left out."""

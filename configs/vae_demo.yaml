@@ -1,25 +1,26 @@
 # The demo: built-in furniture, about two minutes on 2 cores.
 data:
   dataset: demo
-  num_prims: 512
+  demo_shapes: 256
+  num_prims: 128
   augment: true
 model:
   model_type: mlp
 training:
   batch_size: 256
-  max_it: 3000
+  max_it: 2200
   lr: 2e-3
   lr_warmup: 100
-  decay_it: 3000
-  decay_rate: 0.05
+  decay_it: 2100
+  decay_rate: 0.1
   betas: [0.9, 0.95]
   error: mse
-  distance_weight: 100
-  colour_weight: 8
-  material_weight: 8
-  grad_clip: 1
+  distance_weight: 200
+  colour_weight: 48
+  material_weight: 32
+  grad_clip: 0.05
   num_workers: 0
-  print_every: 250
+  print_every: 200
   validate_every: 1000
   visualize_every: 0
   backup_every: 0

@@ -7,6 +7,7 @@ import trimesh
 from common import demo_shapes
 from common.formats.meshes import read_mesh
 from common.formats.primx import encode_primitives, read_primitives
+from common.mesh_distance import back_faces
 from common.primitive_fitting import fit_mesh, place_cubes, sample_nodes
 from common.primitive_meshing import export_glb
 from common.primitive_pictures import EYE, cast_rays, render
@@ -113,3 +114,12 @@ def test_built_in_shapes_have_the_usual_size_and_points_on_their_surface(index):
     assert np.abs(demo_shapes.shape_field(parts, points)[:, 0]).max() < 1e-5
     assert np.ptp(points, axis=0).max() == pytest.approx(1.8, abs=0.02)
     np.testing.assert_allclose(points.min(0), -points.max(0), atol=0.03)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_two_sided_patch_leaves_no_hole(seed):
+    box = trimesh.creation.box().subdivide().subdivide().subdivide()
+    triangles = np.concatenate([box.triangles, box.triangles[box.face_normals[:, 2] > 0.5][:, ::-1]])
+    order = np.random.default_rng(seed).permutation(len(triangles))
+    assert np.array_equal(back_faces(triangles[order]), order >= len(box.faces))
+    assert not back_faces(np.concatenate([box.triangles, box.triangles[:, ::-1]])).any()

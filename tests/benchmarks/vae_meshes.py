@@ -39,12 +39,16 @@ def main(root, cache):
         fits |= prepare(fitting(cache, 2048), root, [source])
         seconds[source] = time.perf_counter() - began
 
+    drawing = {}
+    for source, fit in fits.items():
+        primitives, began = primx.read_primitives(Path(fit.file))[0], time.perf_counter()
+        render(primitives, 256)
+        drawing[source] = time.perf_counter() - began
+    print(f"peak memory so far, fits included: {peak_memory_mb(torch.device('cpu')):.0f} MB")
+
     print("fit_s render_s closed source_to_fit visible_to_fit fit_to_source name")
     for source, fit in fits.items():
-        primitives, placement = primx.read_primitives(Path(fit.file))
-        began = time.perf_counter()
-        render(primitives, 256)
-        drawing, mesh = time.perf_counter() - began, meshes.read_mesh(source)
+        (primitives, placement), mesh = primx.read_primitives(Path(fit.file)), meshes.read_mesh(source)
         truth = (mesh.triangles - placement[1:]) / placement[0]
         closed, distances = trimesh.Trimesh(*soup(truth)).is_watertight, [np.nan] * 3
         if closed:
@@ -54,8 +58,7 @@ def main(root, cache):
             distances = [mean_distance(x, vertices[faces]) for x in (on_truth, visible)]
             distances.append(mean_distance(on_fit, truth))
         figures = " ".join(f"{distance:.4f}" for distance in distances)
-        print(f"{seconds[source]:.1f} {drawing:.2f} {closed} {figures} {source.relative_to(root)}", flush=True)
-    print(f"peak memory of it all: {peak_memory_mb(torch.device('cpu')):.0f} MB")
+        print(f"{seconds[source]:.1f} {drawing[source]:.2f} {closed} {figures} {source.relative_to(root)}", flush=True)
 
 
 if __name__ == "__main__":
