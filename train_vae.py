@@ -27,7 +27,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise, permutations
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -143,14 +143,6 @@ class Config:
 PARTS = {"srt": slice(0, -6), "distance": slice(-6, -5), "colour": slice(-5, -2), "material": slice(-2, None)}
 PAINTS = 5  # the last channels: colour and material
 LATENT_SIDE = NODES // 2
-_GRID = torch.arange(NODES**3).view(NODES, NODES, NODES)
-SYMMETRIES = torch.stack(  # [48, 8^3]: where each node comes from
-    [
-        _GRID.permute(axes).flip([i for i in range(3) if bits >> i & 1]).flatten()
-        for axes in permutations(range(3))
-        for bits in range(8)
-    ]
-)
 
 
 class Batch(NamedTuple):
@@ -184,25 +176,27 @@ def open_shapes(data: DataConfig) -> dict[str, Shapes]:
     return folder_shapes(data.path, data.cache_dir, data.num_prims)
 
 
+def augment(cubes: Primitives, rng: np.random.Generator) -> Primitives:
+    """Apply one of a cube's 48 symmetries about the origin, and shuffle red, green and blue."""
+    axes, mirrored, channels = rng.permutation(3), rng.random(3) < 0.5, [0, *(1 + rng.permutation(3)), 4, 5]  # z, y, x
+    nodes = torch.arange(NODES**3).view([NODES] * 3).permute(*axes).flip(np.flatnonzero(mirrored).tolist())
+    values = cubes.values[:, channels].flatten(2).gather(2, nodes.flatten().expand(len(cubes.srt), CHANNELS, -1))
+    centres = cubes.srt[:, 3 - axes] * torch.from_numpy(1 - 2 * mirrored)
+    return Primitives(torch.cat([cubes.srt[:, :1], centres.flip(1)], 1), values.view(cubes.values.shape))
+
+
 def make_batch(shapes: Shapes, config: Config, slots: range, it: int) -> Batch:
     """One rank's part of batch `it`. The stream holds every patch once an epoch, in runs from one mesh."""
     data, rng = config.data, random_for(config.seed, "train", it)
     runs_an_epoch = -(-shapes.cubes // data.patches_per_mesh)
     runs, places = np.divmod(it * config.training.batch_size + np.array(slots), data.patches_per_mesh)
     starts = spread_items(int(runs[0]), int(runs[-1] - runs[0]) + 1, config.seed, runs_an_epoch) * data.patches_per_mesh
-    srt, values = shapes.read_cubes((starts[runs - runs[0]] + places) % shapes.cubes)
+    cubes = shapes.read_cubes((starts[runs - runs[0]] + places) % shapes.cubes)
     noise = rng.standard_normal(
         (config.training.batch_size, config.model.latent_channels, *[LATENT_SIDE] * 3), np.float32
     )
-    if data.augment:
-        nodes = SYMMETRIES[rng.integers(len(SYMMETRIES))]
-        values = (
-            values[:, [0, *(1 + rng.permutation(3)), 4, 5]]
-            .flatten(2)
-            .gather(2, nodes.expand(len(slots), CHANNELS, -1))
-            .view(values.shape)
-        )
-    return Batch(normalise(Primitives(srt, values), data.incl_srt), torch.from_numpy(noise[slots]))
+    cubes = augment(cubes, rng) if data.augment else cubes
+    return Batch(normalise(cubes, data.incl_srt), torch.from_numpy(noise[slots]))
 
 
 # ---- Model -----------------------------------------------------------------------------------------------------------
@@ -440,15 +434,16 @@ def fit_pca(shapes: Shapes, config: Config, count: int = 16_384) -> PCA:
     return PCA(mean, axes @ torch.linalg.svd(patches @ axes, full_matrices=False).Vh[:size].T)
 
 
+def read_patches(shapes: Shapes, data: DataConfig, limit: int | None, index: int) -> Tensor:
+    chosen = np.array(evenly_spaced(shapes[index].size, limit))
+    return normalise(shapes.read_cubes(shapes.starts[index] + chosen), data.incl_srt)
+
+
 def evaluate(
     model: VAE, shapes: Shapes, pca: PCA, config: Config, device: torch.device, max_eval: int | None, full_scale: bool
 ) -> dict[str, float]:
     """Squared errors of the normalised channels, as means over meshes, and their PSNRs for a range of 2."""
-
-    def read(index: int) -> Tensor:
-        chosen = evenly_spaced(shapes[index].size, None if full_scale else config.data.eval_patches)
-        return normalise(shapes.read_cubes(shapes.starts[index] + np.array(chosen)), config.data.incl_srt)
-
+    read = partial(read_patches, shapes, config.data, None if full_scale else config.data.eval_patches)
     indices, rows, (mean, axes) = ranks.my_share(evenly_spaced(len(shapes), max_eval)), [], to_device(pca, device)
     for patches in until_stopped(prefetch(read, indices, config.training.num_workers, device)):
         errors, centred = (reconstruct(model, patches, config.training) - patches).square(), patches.flatten(1) - mean
@@ -631,12 +626,14 @@ def main() -> None:
     train_set, held_out = shapes["train"], shapes[split]
     counts = ", ".join(f"{len(part):,} {name}" for name, part in shapes.items())
     ranks.say(f"data: {counts} meshes")
-    too_few = f"{config.data.path} has too few meshes to split ({counts}); about 30 are safe"
+    too_few = f"{config.data.path} has too few meshes to split ({counts}); about 50 are safe"
     enough = train_set and (held_out if args.eval_only else sum(map(len, shapes.values())) >= 3)
     require(enough or args.prepare or args.export, too_few)
     if not all(shapes.values()):
         ranks.warn(too_few)
     if args.export:
+        if not held_out:
+            ranks.warn(f"there is no {split} mesh, so others are exported")
         chosen = held_out or Shapes([shape for part in shapes.values() for shape in part])
         export_meshes(model, chosen, config, device, args.max_eval or 4, folder / "export")
     if args.eval_only:

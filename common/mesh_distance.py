@@ -3,6 +3,7 @@
 import numpy as np
 
 from common.formats.meshes import Mesh, areas, paint, sample_surface
+from common.mesh_sides import back_faces, components, corners_of, edges_of, oriented
 
 
 def _soup(triangles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -24,37 +25,12 @@ def winding_beside(solid: np.ndarray, points: np.ndarray, triangles: np.ndarray,
     return winding_number(solid, np.concatenate([points - step * normals, points + step * normals])).reshape(2, -1)
 
 
-def _edges(triangles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The vertices [F, 3] at which each face's edges start and end. Corners in one place are one vertex."""
-    start = np.unique(triangles.reshape(-1, 3).round(6), axis=0, return_inverse=True)[1].reshape(-1, 3)
-    return start, np.roll(start, 1, 1)
-
-
-def back_faces(triangles: np.ndarray) -> np.ndarray:
-    """Which faces are the backs of a two-sided patch in a one-sided surface. They would cancel it, and leave a hole."""
-    start, end = _edges(triangles)
-    edge = np.unique(np.minimum(start, end) * start.size + np.maximum(start, end), return_inverse=True)[1]
-    edge, way = edge.reshape(-1, 3), np.sign(end - start)
-    place = np.unique(np.sort(start, 1), axis=0, return_inverse=True)[1].ravel()
-    paired = np.flatnonzero(((np.bincount(place) == 2) & (np.bincount(place, way.sum(1)) == 0))[place])
-    surplus, is_back = np.bincount(edge.ravel(), way.ravel()), np.zeros(len(triangles), bool)
-    while len(rim := paired[(surplus[edge[paired]] * way[paired]).sum(1) > 0]):  # from the hole's rim inwards
-        is_back[rim] = True
-        np.subtract.at(surplus, edge[rim], way[rim])
-        paired = paired[~np.isin(place[paired], place[rim])]
-    return is_back
-
-
 def solid_faces(triangles: np.ndarray) -> np.ndarray:
     """Which faces belong to a connected part that encloses something, with small holes at most. The rest are sheets."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    start, end = _edges(triangles)
-    edges = coo_array((np.ones(start.size), (start.ravel(), end.ravel()))).tocsr()
-    part = connected_components(edges, directed=False)[1]
-    is_open = np.isin(part, part[(edges != edges.T).tocoo().row])[start[:, 0]]
-    part, encloses = part[start[:, 0]], np.zeros(len(triangles))
+    corners = corners_of(triangles)
+    (edge, way), encloses = edges_of(corners), np.zeros(len(triangles))
+    part = components(corners, np.roll(corners, 1, 1), corners.max() + 1)[corners[:, 0]]
+    is_open = np.isin(part, part[np.bincount(edge.ravel(), way.ravel())[edge].any(1)])
     for group in (is_open, ~is_open):  # apart, since a sheet adds up to 1/2 to the winding around it
         sides = winding_beside(triangles[group], triangles[group].mean(1), triangles[group], 1e-5)
         encloses[group] = (sides.max(0) > 0.5) & (np.abs(sides - sides.round()).max(0) < 0.1)
@@ -71,8 +47,8 @@ class MeshDistance:
         self.mesh, self.faces = mesh, np.flatnonzero(areas(mesh.triangles) > 1e-14)
         self.faces = self.faces[~back_faces(mesh.triangles[self.faces])]
         self.triangles = mesh.triangles[self.faces]
-        self.is_solid = solid_faces(self.triangles)
-        self.solid, self.padding = self.triangles[self.is_solid], np.zeros(len(self.faces))
+        self.is_solid = solid_faces(turned := oriented(self.triangles))
+        self.solid, self.padding = turned[self.is_solid], np.zeros(len(self.faces))
 
     def thicken(self, least: float) -> None:
         """Pad thin walls on both sides to about this thickness, and sheets to a little more."""

@@ -7,8 +7,8 @@ While those stand, a start-up need not read any of them.
 import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -80,6 +80,16 @@ def _prepare_one(recipe: Recipe, sources: list[Path], index: int) -> tuple[Prepa
     return result, content is not None
 
 
+@contextmanager
+def _dying_near(source: Path) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        advice = "if memory ran out, allow fewer cores with taskset; else remove the file"
+        require("DataLoader worker (pid" not in str(error), f"a worker died on {source} or one just after it; {advice}")
+        raise
+
+
 def prepare(recipe: Recipe, root: Path, sources: Sequence[Path]) -> dict[Path, Prepared]:
     """The result of each source that can be read. All ranks call, and share the work that is left."""
     require(
@@ -93,8 +103,9 @@ def prepare(recipe: Recipe, root: Path, sources: Sequence[Path]) -> dict[Path, P
         for start in range(0, len(todo), at_once):
             mine, done = list(ranks.my_share(todo[start : start + at_once])), {}
             outcomes = prefetch(partial(_prepare_one, recipe, mine), range(len(mine)), workers, torch.device("cpu"))
-            for source, outcome in zip(mine, outcomes, strict=True):
-                done[source] = outcome
+            for source in mine:
+                with _dying_near(source):
+                    done[source] = outcome = next(outcomes)
                 bar.update(min(ranks.world_size(), len(todo) - bar.n))
                 if bar.disable and outcome[1]:
                     print(f"prepared {printable(str(source))}", flush=True)

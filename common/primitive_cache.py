@@ -37,7 +37,7 @@ def fit_folder(root: Path, cache: Path, count: int) -> dict[str, Prepared]:
     fits = prepare(fitting(cache, count), root, sources)
     lacking = [(source, fit.absent) for source, fit in fits.items() if fit.absent]
     for source, absent in lacking[:10]:
-        ranks.warn(f"{source}: {', '.join(absent)} not found; plain colours stand in")
+        ranks.warn(f"{source}: {', '.join(absent)} not found or not readable; plain colours stand in")
     if lacking[10:]:
         ranks.warn(f"{len(lacking[10:]):,} more meshes lack a texture or material")
     return {str(source.relative_to(root)): fit for source, fit in fits.items()}

@@ -41,7 +41,7 @@ class Shapes(list[Shape]):
         return Primitives(*map(torch.cat, zip(*parts, strict=True)))
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=512)
 def _mapped(file: str) -> tuple[Primitives, list[float]]:
     return map_primitives(Path(file))
 

@@ -96,6 +96,42 @@ def test_face_colours_and_vertex_colours_beside_a_material_are_kept(tmp_path):
     )
 
 
+RED_OBJ = "v 0 0 0 1 0 0\nv 1 0 0 1 0 0\nv 0 1 0 1 0 0\nvt 0 0\nf 1/1 2/1 3/1\n"
+RED_PLY = "\n".join(
+    ["ply\nformat ascii 1.0\nelement vertex 3", *(f"property float {name}" for name in "xyzst")]
+    + [f"property uchar {name}" for name in ("red", "green", "blue")]
+    + ["element face 1\nproperty list uchar int vertex_indices\nend_header"]
+    + [f"{place} 0 0 0 255 0 0" for place in ("0 0", "1 0", "0 1")]
+    + ["3 0 1 2\n"]
+)
+
+
+@pytest.mark.parametrize(
+    "name, text", [("a.ply", RED_PLY), ("a.obj", RED_OBJ), ("a.obj", "mtllib a.mtl\nusemtl m\n" + RED_OBJ)]
+)
+def test_vertex_colours_beside_uvs_are_kept(tmp_path, name, text):
+    (tmp_path / "a.mtl").write_text("newmtl m\nKd 0.8 0.8 0.8\n")
+    (tmp_path / name).write_text(text)
+    assert read_mesh(tmp_path / name).factors[0, :, :3].tolist() == [[1, 0, 0]] * 3
+
+
+@pytest.mark.parametrize("readable, noted", [(False, "a.png"), (True, "a textured material's UVs")])
+def test_a_texture_that_cannot_be_used_is_noted(tmp_path, readable, noted):
+    (tmp_path / "a.obj").write_text("mtllib a.mtl\nusemtl m\nv 0 0 0\nv 1 0 0\nv 0 1 0\nf 1 2 3\n")
+    (tmp_path / "a.mtl").write_text("newmtl m\nKd 0 0 1\nmap_Kd a.png\n")
+    (tmp_path / "a.png").write_text("version 1\noid sha256:0\n")
+    if readable:
+        Image.new("RGB", (2, 2)).save(tmp_path / "a.png")
+    mesh = read_mesh(tmp_path / "a.obj", assets := Assets(tmp_path / "a.obj"))
+    assert assets.absent == [noted] and mesh.factors[0, 0, :3].tolist() == [0, 0, 1]
+
+
+def test_an_export_far_from_the_origin_keeps_its_detail(tmp_path):
+    sphere = trimesh.creation.icosphere(1).apply_translation([0, 4e6, 0])
+    meshes.write_glb(tmp_path / "a.glb", sphere.vertices, sphere.faces, np.ones((42, 3)))
+    np.testing.assert_allclose(read_mesh(tmp_path / "a.glb").triangles, sphere.triangles, rtol=0, atol=1e-6)
+
+
 def test_instances_keep_their_transforms_and_materials(tmp_path):
     scene, move = trimesh.Scene(), trimesh.transformations.translation_matrix
     for name, colour in (("red", RED), ("blue", BLUE)):
@@ -107,13 +143,16 @@ def test_instances_keep_their_transforms_and_materials(tmp_path):
     np.testing.assert_allclose(values[:, :4], [[0.25, 1, 0, 0], [0.1, 1, 0, 0], [0.1, 0, 0, 1]], atol=1e-6)
 
 
-@pytest.mark.parametrize("flaw", ["hole", "inside out", "degenerate"])
+@pytest.mark.parametrize("flaw", ["hole", "inside out", "degenerate", "two-sided", "half turned", "some turned"])
 def test_a_flawed_sphere_keeps_its_inside_and_true_distances(tmp_path, flaw):
     sphere = trimesh.creation.icosphere(3)
     faces = {
         "hole": sphere.faces[sphere.triangles_center[:, 2] < 0.95],
         "inside out": sphere.faces[:, ::-1],
         "degenerate": np.concatenate([sphere.faces, [[0, 0, 1], [2, 2, 2]]]),
+        "two-sided": np.concatenate([sphere.faces, sphere.faces[:, ::-1]]),
+        "half turned": np.where(sphere.triangles_center[:, :1] > 0, sphere.faces, sphere.faces[:, ::-1]),
+        "some turned": np.where(np.random.default_rng(0).random((1280, 1)) > 0.4, sphere.faces, sphere.faces[:, ::-1]),
     }[flaw]
     path = saved(trimesh.Trimesh(sphere.vertices, faces, process=False), tmp_path / "a.off")
     np.testing.assert_allclose(values_at(path, [[0.8, 0, 0], [0, 0, -1.3]])[:, 0], [0.2, -0.3], atol=0.01)

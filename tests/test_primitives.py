@@ -7,7 +7,7 @@ import trimesh
 from common import demo_shapes
 from common.formats.meshes import read_mesh
 from common.formats.primx import encode_primitives, read_primitives
-from common.mesh_distance import back_faces
+from common.mesh_sides import back_faces
 from common.primitive_fitting import fit_mesh, place_cubes, sample_nodes
 from common.primitive_meshing import export_glb
 from common.primitive_pictures import EYE, cast_rays, render
@@ -122,4 +122,4 @@ def test_a_two_sided_patch_leaves_no_hole(seed):
     triangles = np.concatenate([box.triangles, box.triangles[box.face_normals[:, 2] > 0.5][:, ::-1]])
     order = np.random.default_rng(seed).permutation(len(triangles))
     assert np.array_equal(back_faces(triangles[order]), order >= len(box.faces))
-    assert not back_faces(np.concatenate([box.triangles, box.triangles[:, ::-1]])).any()
+    assert not back_faces(np.concatenate([box.triangles, box.triangles[:, ::-1] * [-1, 1, 1] + [1, 0, 0]])).any()

@@ -9,7 +9,8 @@ from torch.distributions import Normal, kl_divergence
 import train_vae as vae
 from common.config import CONFIGS, load_config
 from common.formats import primx
-from common.primitives import Primitives
+from common.primitive_fitting import sample_nodes
+from common.primitives import Primitives, node_positions
 from tests.jobs import ROOT, Job
 from tests.mesh_files import write_boxes
 
@@ -48,6 +49,14 @@ def test_each_part_of_the_loss_has_its_channels_and_weight(error, expected):
     losses = vae.compute_loss(vae.Output(patches, zeros + 2, zeros), vae.Batch(0 * patches, zeros), training)
     assert [losses[name] for name in ("distance", "colour", "material", "kl")] == [*expected, 2]
     assert losses["loss"] == np.dot([*expected, 2], [1, 10, 100, 1000])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_augmenting_moves_centres_and_nodes_together(seed):
+    cubes = sample_nodes(torch.rand(3, 4), lambda points: np.linalg.norm(points, axis=1)[:, None].repeat(6, 1))
+    moved = vae.augment(cubes, np.random.default_rng(seed))
+    assert not torch.equal(moved.srt, cubes.srt)
+    torch.testing.assert_close(moved.values[:, 0].flatten(), node_positions(moved.srt).norm(dim=-1).flatten())
 
 
 def test_the_published_config_has_the_published_size():

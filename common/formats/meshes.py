@@ -4,12 +4,15 @@ Colours are taken and written as they are stored, with no change of gamma.
 """
 
 import io
+import logging
 from codecs import BOM_UTF8
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
+from PIL import Image, UnidentifiedImageError
 
 from common.errors import require
 from common.files import write_atomically
@@ -27,6 +30,15 @@ class Mesh(NamedTuple):
     textures: list[tuple[range, slice, np.ndarray]]  # faces, the factors that it multiplies, and a uint8 image
 
 
+def _is_broken_image(path: Path) -> bool:
+    """Such as the pointer that Git LFS leaves. trimesh would drop it in silence."""
+    if path.suffix.lower() not in Image.registered_extensions():
+        return False
+    with suppress(UnidentifiedImageError, Image.DecompressionBombError), Image.open(path):
+        return False
+    return True
+
+
 class Assets(dict[str, bytes]):
     """Finds the files that a mesh names, for trimesh, and notes what it was asked for."""
 
@@ -39,7 +51,7 @@ class Assets(dict[str, bytes]):
         names = [written, unquote(written), Path(written).name, *written.split()[-1:]]  # the last: after MTL options
         for path in dict.fromkeys(folder / name for name in names for folder in self.folders):
             self.tried.append(path)
-            if path.is_file():
+            if path.is_file() and not _is_broken_image(path):
                 require(path.stat().st_size <= MAX_BYTES, f"{name} is past the limit of {MAX_BYTES:,} bytes")
                 self.folders.append(path.parent)
                 return self.setdefault(name, path.read_bytes().removeprefix(BOM_UTF8))
@@ -54,7 +66,7 @@ def _unit(colours: Any) -> np.ndarray:
     return colours / np.iinfo(colours.dtype).max if colours.dtype.kind in "iu" else colours
 
 
-def _material(geometry: Any) -> tuple[np.ndarray, list[tuple[slice, Any]]]:
+def _material(geometry: Any, absent: list[str]) -> tuple[np.ndarray, list[tuple[slice, Any]]]:
     """The factors [F, 3, 5] of one geometry, and its images."""
     visual, factors = geometry.visual, np.tile(np.array(PLAIN, np.float32), (len(geometry.faces), 3, 1))
     if visual.kind == "vertex":
@@ -71,10 +83,15 @@ def _material(geometry: Any) -> tuple[np.ndarray, list[tuple[slice, Any]]]:
             factors[..., :3] *= _unit(visual.vertex_attributes["color"])[geometry.faces]
         images = [(slice(0, 3), material.baseColorTexture), (slice(3, 5), material.metallicRoughnessTexture)]
         return factors, [(channels, image) for channels, image in images if has_uv and image is not None]
-    if has_uv and getattr(material.image, "format", None):  # trimesh's stand-in for a missing image has no format
+    has_image = getattr(material.image, "format", None)  # trimesh's stand-in for a missing image has no format
+    if has_image and not has_uv:
+        absent.append("a textured material's UVs")
+    elif has_image:
         factors[..., :3] = 1  # as in Blender, an MTL's texture replaces its Kd
         return factors, [(slice(0, 3), material.image)]
-    if "kd" in material.kwargs:
+    if "color" in geometry.vertex_attributes:
+        factors[..., :3] = _unit(geometry.vertex_attributes["color"])[geometry.faces]
+    elif "kd" in material.kwargs:
         factors[..., :3] = material.kwargs["kd"]
     return factors, []
 
@@ -82,6 +99,7 @@ def _material(geometry: Any) -> tuple[np.ndarray, list[tuple[slice, Any]]]:
 def read_mesh(path: Path, assets: Assets | None = None) -> Mesh:
     import trimesh
 
+    logging.getLogger("trimesh").setLevel(logging.ERROR)  # it prints a traceback for a missing texture
     require(path.stat().st_size <= MAX_BYTES, f"it is past the limit of {MAX_BYTES:,} bytes for a mesh")
     file, assets = io.BytesIO(path.read_bytes().removeprefix(BOM_UTF8)), Assets(path) if assets is None else assets
     scene: Any = trimesh.load_scene(file, path.suffix[1:].lower(), resolver=assets, process=False)
@@ -95,7 +113,7 @@ def read_mesh(path: Path, assets: Assets | None = None) -> Mesh:
     for transform, geometry in placed:
         faces = range(faces.stop, faces.stop + len(geometry.faces))
         order = slice(None, None, -1 if np.linalg.det(transform) < 0 else 1)  # a mirror turns faces inside out
-        factors, images = _material(geometry)
+        factors, images = _material(geometry, assets.absent)
         mesh.triangles[faces] = trimesh.transform_points(geometry.vertices, transform)[geometry.faces[:, order]]
         mesh.factors[faces] = factors[:, order]
         for channels, image in images:
@@ -107,7 +125,7 @@ def read_mesh(path: Path, assets: Assets | None = None) -> Mesh:
             mesh.uv[faces] = geometry.visual.uv[geometry.faces[:, order]]
             mesh.textures.append((faces, channels, decoded[id(image)][..., channels.start - channels.stop :]))
     require(np.isfinite(mesh.triangles).all(), "some of its vertices are not finite")
-    require(areas(mesh.triangles).sum() > 0, "its faces have no area")
+    require(areas(mesh.triangles).sum() > 0, "its faces have no area, or are compressed with Draco")
     return mesh._replace(factors=np.nan_to_num(mesh.factors).clip(0, 1), uv=np.nan_to_num(mesh.uv, posinf=0, neginf=0))
 
 
@@ -143,5 +161,9 @@ def write_glb(path: Path, vertices: np.ndarray, faces: np.ndarray, colours: np.n
     """Vertex colours [V, 3] in [0, 1], and no material, which would make many readers ignore them."""
     import trimesh
 
-    mesh = trimesh.Trimesh(vertices, faces, vertex_colors=(colours * 255).round().astype(np.uint8), process=False)
-    write_atomically(path, trimesh.exchange.gltf.export_glb(mesh.scene()))
+    centre = (vertices.min(0) + vertices.max(0)) / 2
+    shift = centre * (np.abs(centre).max() > 1000 * np.ptp(vertices, axis=0).max())  # too far for single precision
+    colours, scene = (colours * 255).round().astype(np.uint8), trimesh.Scene()
+    mesh = trimesh.Trimesh(vertices - shift, faces, vertex_colors=colours, process=False)
+    scene.add_geometry(mesh, transform=trimesh.transformations.translation_matrix(shift))
+    write_atomically(path, trimesh.exchange.gltf.export_glb(scene))
