@@ -71,7 +71,7 @@ class DataConfig:
     num_prims: Count = 2048  # cubes fitted to a mesh; PrimX's own files keep their number
     incl_srt: bool = False  # four more channels, which hold the cube's half-width and centre
     patches_per_mesh: Free[Count] = 8  # that a batch takes from one mesh in a row
-    augment: Free[bool] = False  # turn and mirror training patches, and shuffle their red, green and blue
+    augment: Free[bool] = False  # turn and mirror training patches, shuffle their colours and vary their materials
     eval_patches: Free[Count] = 512  # that evaluation takes from each mesh, unless --full-scale
     demo_shapes: Count = 64
 
@@ -185,6 +185,18 @@ def augment(cubes: Primitives, rng: np.random.Generator) -> Primitives:
     return Primitives(torch.cat([cubes.srt[:, :1], centres.flip(1)], 1), values.view(cubes.values.shape))
 
 
+def vary_materials(values: Tensor, draws: Tensor) -> None:
+    """Give a quarter of the patches a random roughness and metallic that follow their brightness, in place.
+
+    A small folder has few materials, and a network that has seen no others decodes them badly. `draws` is [B, 5].
+    """
+    chosen = draws[:, 0] < 0.25
+    level, slope = draws[chosen, 1:, None, None, None].chunk(2, 1)
+    brightness = values[chosen, 1:4].float().mean(1, keepdim=True)
+    pattern = (2 * slope - 1) * (brightness - brightness.mean((2, 3, 4), keepdim=True))
+    values[chosen, 4:] = (1.5 * level - 0.25 + pattern).clamp(0, 1).to(values.dtype)
+
+
 def make_batch(shapes: Shapes, config: Config, slots: range, it: int) -> Batch:
     """One rank's part of batch `it`. The stream holds every patch once an epoch, in runs from one mesh."""
     data, rng = config.data, random_for(config.seed, "train", it)
@@ -195,7 +207,9 @@ def make_batch(shapes: Shapes, config: Config, slots: range, it: int) -> Batch:
     noise = rng.standard_normal(
         (config.training.batch_size, config.model.latent_channels, *[LATENT_SIDE] * 3), np.float32
     )
-    cubes = augment(cubes, rng) if data.augment else cubes
+    if data.augment:
+        cubes = augment(cubes, rng)
+        vary_materials(cubes.values, torch.from_numpy(rng.random((config.training.batch_size, 5), np.float32)[slots]))
     return Batch(normalise(cubes, data.incl_srt), torch.from_numpy(noise[slots]))
 
 

@@ -59,6 +59,14 @@ def test_augmenting_moves_centres_and_nodes_together(seed):
     torch.testing.assert_close(moved.values[:, 0].flatten(), node_positions(moved.srt).norm(dim=-1).flatten())
 
 
+def test_varied_materials_cover_their_range_and_leave_the_rest():
+    values = torch.rand(400, 6, 8, 8, 8) * torch.tensor([1, 1, 1, 1, 0, 0]).view(6, 1, 1, 1)
+    vae.vary_materials(varied := values.clone(), torch.rand(400, 5))
+    levels = varied[:, 4:].mean((2, 3, 4))
+    assert torch.equal(varied[:, :4], values[:, :4]) and 70 < levels.any(1).sum() < 130
+    assert all(column.histc(5, 0, 1).all() for column in levels.T) and 0 <= varied.min() <= varied.max() <= 1
+
+
 def test_the_published_config_has_the_published_size():
     with torch.device("meta"):
         model = vae.VAE(load_config(vae.Config, CONFIGS / "vae.yaml"))
