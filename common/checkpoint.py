@@ -63,11 +63,16 @@ def load_state(model: nn.Module, state: dict[str, torch.Tensor], path: Path) -> 
 
 
 def load_weights(
-    model: nn.Module, path: Path, config: Any, translate: Callable[[Any], dict | None] = lambda _: None
+    model: nn.Module,
+    path: Path,
+    config: Any,
+    translate: Callable[[Any], dict | None] = lambda _: None,
+    spare: tuple[str, tuple[str, ...]] | None = None,
 ) -> dict[str, Any]:
     """Give `model` the weights in a file, and return the checkpoint.
 
     `translate` returns the state dict in another project's checkpoint, or None if it does not know the file.
+    `spare` is a section of the config that may differ, and how the names start of the weights that are then left alone.
     """
     require(
         path.exists(), f"{path} does not exist; name the run folder with --outdir, or the weights with --checkpoint"
@@ -78,6 +83,10 @@ def load_weights(
     else:
         check_format(checkpoint, path)
         changes = differences(checkpoint["config"], config, ("model.",))
+        if spare and (spared := [changes.pop(key) for key in list(changes) if key.startswith(spare[0])]):
+            warn(f"{spared[0]}, so that part starts afresh, and the rest comes from {path}")
+            own = {name: weight for name, weight in model.state_dict().items() if name.startswith(spare[1])}
+            checkpoint["model"] = own | {k: v for k, v in checkpoint["model"].items() if not k.startswith(spare[1])}
         changed = [text for key, text in changes.items() if not key.endswith(".dropout")]
         require(not changed, f"{path} holds another model: {'; '.join(changed[:3])}")
         if changed := list(differences(checkpoint["config"], config, ("data.",)).values()):

@@ -82,7 +82,7 @@ class Log:
             self._window.append((values or {}) | {"data_time": data_time, "compute_time": compute_time})
         self._bar.update()
         if self._title:
-            metric = self.run.config.training.model_selection_metric
+            metric = self.run.metric
             self._title.step(subtitle=f"{metric}={self.run.best[metric]:.4g}" if metric in self.run.best else None)
 
     def training(self, epoch: float, lr: float) -> None:

@@ -30,6 +30,15 @@ class Muon(torch.optim.AdamW):
         super().__init__(groups, fused=True, **options)
         self._step_supports_amp_scaling = False  # a loss scaler must unscale the gradients itself
 
+    @classmethod
+    def from_groups(cls, others: list[dict[str, Any]], matrices: list[dict[str, Any]], **options: Any) -> "Muon":
+        """For parameter groups with settings of their own."""
+        optimizer = cls([], [], **options)
+        optimizer.param_groups.clear()
+        for group in (*others, *(group | {"momentum": 0.95} for group in matrices)):
+            optimizer.add_param_group(group)
+        return optimizer
+
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         groups = self.param_groups

@@ -22,6 +22,10 @@ HEADER = b"# The resolved config of this run. It can be passed back as CONFIG.\n
 MAX_SKIPPED_IN_A_ROW = 25  # a loss scaler may need a dozen steps to find its scale
 
 
+def _layout(groups: list[dict[str, Any]]) -> list:
+    return [(group.get("name"), group["params"]) for group in groups]
+
+
 class Run:
     """Claims `folder`, and restores `parts` (the model, the optimizer, ...) if a run has begun there.
 
@@ -41,6 +45,7 @@ class Run:
         self.trained_on: torch.Tensor = stored.get("data_files", self.data_files)
         self._saved_it = stored.get("it")
         self.skipped_in_a_row = 0
+        self.metric, self.mode = config.training.model_selection_metric, config.training.model_selection_mode
         if stored:
             self._restore(stored)
 
@@ -49,9 +54,7 @@ class Run:
         for name, part in self.parts.items():
             if isinstance(part, torch.optim.Optimizer):  # its moments come from the file, its settings from the config
                 groups = part.state_dict()["param_groups"]
-                fits = [group["params"] for group in groups] == [
-                    group["params"] for group in stored[name]["param_groups"]
-                ]
+                fits = _layout(groups) == _layout(stored[name]["param_groups"])
                 require(fits, f"{self.folder} was trained with another optimizer; use --checkpoint and a new --outdir")
                 part.load_state_dict(stored[name] | {"param_groups": groups})
             elif name != "model" and stored.get(name):  # a loss scaler that was switched off has no state
@@ -122,9 +125,8 @@ class Run:
             self.backups = self.backups[-keep:]
 
     def save_if_best(self, scores: dict[str, float], max_eval: int | None) -> None:
-        """Write model_best.pt if these scores beat the best so far, or if that was judged on fewer items."""
-        metric, mode = self.config.training.model_selection_metric, self.config.training.model_selection_mode
-        sign, items = 1 if mode == "maximize" else -1, max_eval or math.inf
+        """Write model_best.pt if these scores beat the best so far, or if that had fewer items or no `metric`."""
+        metric, sign, items = self.metric, 1 if self.mode == "maximize" else -1, max_eval or math.inf
         best = self.best.get(metric) if self.best.get("max_eval", 0) >= items else None
         if math.isfinite(scores.get(metric, math.nan)) and (best is None or sign * scores[metric] > sign * best):
             self.best = scores | {"max_eval": items}

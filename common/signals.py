@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from common.ranks import any_rank
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
-received: set[int] = set()  # on this rank
+received: set[int] = set()  # on this rank, or heard of from another
 
 
 def catch_stop_signals() -> None:
@@ -17,7 +17,9 @@ def catch_stop_signals() -> None:
 
 def stop_requested() -> bool:
     """Whether any rank has been signalled. All ranks must ask together."""
-    return any_rank(bool(received))
+    if any_rank(bool(received)):
+        received.add(signal.SIGTERM)
+    return bool(received)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import torch
 
 from tests.jobs import Job, assert_same_bits, finish
 
-SCRIPTS = ["srt", "nerf", "vae"]
+SCRIPTS = ["srt", "nerf", "vae", "prior"]
 FOREVER = ("training.max_it=1e9",)
 
 
@@ -37,6 +37,10 @@ def copy(finished, job):
     return job
 
 
+def untimed(row):
+    return {key: value for key, value in row.items() if not key.endswith("_time")}
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -45,7 +49,7 @@ def contents(folder):
 def test_a_run_keeps_its_cadence(finished):
     assert [row["it"] for row in finished.rows("train")] == list(range(1, 13))
     assert [row["it"] for row in finished.rows("val")] == [4, 8, 12]
-    pictures = sorted(path.name for path in (finished.folder / "vis").iterdir())
+    pictures = sorted(path.name for path in (finished.folder / "vis").glob("[tv]*"))
     assert pictures == [f"{split}_{it:07d}.png" for split in ("train", "val") for it in (8, 12)]
     checkpoint = finished.checkpoint()
     assert (checkpoint["format_version"], checkpoint["script"], checkpoint["it"]) == (1, f"train_{finished.name}", 12)
@@ -64,7 +68,7 @@ def test_a_resumed_run_ends_on_the_same_bits(finished, job):
 def test_a_finished_run_and_its_evaluation_change_nothing(copy):
     before = contents(copy.folder)
     assert "has finished" in copy.run().stdout
-    assert copy.scores() == copy.rows("val")[-1]
+    assert untimed(copy.scores()) == untimed(copy.rows("val")[-1])
     assert contents(copy.folder) == before
 
 
@@ -92,7 +96,7 @@ def test_two_ranks_train_like_one_and_stop_together(finished, job):
 
 
 def test_scores_do_not_depend_on_the_ranks(finished):
-    assert finished.scores(ranks=3) == finished.rows("val")[-1]
+    assert untimed(finished.scores(ranks=3)) == untimed(finished.rows("val")[-1])
 
 
 def test_a_second_job_is_refused_until_the_first_is_dead(job):
@@ -159,7 +163,7 @@ def test_three_ranks_resume_on_the_same_bits(job, tmp_path):
 def test_a_score_on_few_items_does_not_bar_later_ones(job):
     job.run("--exit-after", 1, "--max-eval", 1)
     best = job.checkpoint("model_best.pt")
-    torch.save(best | {"scores": best["scores"] | {"psnr": 99.0}}, job.folder / "model_best.pt")
+    torch.save(best | {"scores": best["scores"] | {"psnr": 99.0, "loss": 0.0}}, job.folder / "model_best.pt")
     job.run("--exit-after", 2)
     assert job.checkpoint("model_best.pt")["it"] == 2
 

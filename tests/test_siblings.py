@@ -8,12 +8,14 @@ import pytest
 
 import train_srt
 
-OTHERS = ["nerf", "vae"]
+OTHERS = ["nerf", "vae", "prior"]
 
 
 @pytest.mark.parametrize("other", OTHERS)
 @pytest.mark.parametrize("name", ["get_lr", "init_ddp", "wrap_model", "autocast", "train_step", "speed_test", "due"])
 def test_repeated_functions_are_identical(other, name):
+    if (other, name) == ("prior", "get_lr"):
+        pytest.skip("it has two stages")
     script = importlib.import_module(f"train_{other}")
     assert inspect.getsource(getattr(script, name)) == inspect.getsource(getattr(train_srt, name))
 
@@ -22,6 +24,6 @@ def test_repeated_functions_are_identical(other, name):
 def test_flags_differ_only_in_the_demo_and_the_export(other):
     def common_lines(name):
         source = inspect.getsource(importlib.import_module(f"train_{name}").parse_args).replace(f"{name}_demo", "demo")
-        return [line for line in source.splitlines() if not re.search('"--(render|export|prepare|sample)"', line)]
+        return [line for line in source.splitlines() if not re.search('"--(render|export|prepare|sample)[" ]', line)]
 
     assert common_lines(other) == common_lines("srt")

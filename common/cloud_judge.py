@@ -1,0 +1,44 @@
+"""Scores of generated clouds against a data set, beside those of its own training shapes."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.cloud_metrics import DISTANCES, between, mean_nearest, set_scores, within
+from common.cloud_points import fixed_points
+from common.cloud_sets import Cloud
+from common.order import evenly_spaced
+
+
+class Judge:
+    """Compares clouds of `size` points, by Chamfer distance and by any `more` of DISTANCES. All ranks call.
+
+    What does not depend on the samples is worked out once.
+    """
+
+    def __init__(
+        self, train_set: list[Cloud], held_out: list[Cloud], size: int, more: Sequence[str], device: torch.device
+    ) -> None:
+        self.read_train, self.train_size = partial(fixed_points, train_set, size, device), len(train_set)
+        self.references = fixed_points(held_out, size, device, range(len(held_out)))
+        self.distances = {"": DISTANCES["cd"]} | {f"_{name}": DISTANCES[name] for name in more}
+        self.among = {suffix: within(distance, self.references) for suffix, distance in self.distances.items()}
+        self.gap = mean_nearest(self.references, self.read_train, self.train_size)
+        real = self.read_train(np.resize(evenly_spaced(len(train_set), len(held_out)), len(held_out)).tolist())
+        self.real = {f"{key}_real": value for key, value in self._compare(real).items()}
+
+    def _compare(self, clouds: Tensor) -> dict[str, float]:
+        scores: dict[str, float] = {}
+        for suffix, distance in self.distances.items():
+            matrices = self.among[suffix], between(distance, self.references, clouds), within(distance, clouds)
+            scores |= {key + suffix: value for key, value in set_scores(*matrices).items()}
+        return scores
+
+    def score(self, samples: Tensor) -> dict[str, float]:
+        samples = samples.to(self.references.device)
+        gap = mean_nearest(samples, self.read_train, self.train_size)
+        return self._compare(samples) | {"novelty": gap / self.gap if self.gap else math.nan}

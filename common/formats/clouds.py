@@ -1,0 +1,94 @@
+"""Point clouds in .npy, .xyz and .ply files, and the surfaces of meshes. Columns after the third are ignored."""
+
+import io
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.errors import require
+from common.files import write_atomically
+from common.formats import meshes
+from common.order import random_for
+
+SUFFIXES = (".npy", ".xyz", *meshes.SUFFIXES)
+MAX_POINTS = 10_000_000
+
+
+def _check_count(count: int) -> None:
+    require(count <= MAX_POINTS, f"it is past the limit of {MAX_POINTS:,} points for a cloud")
+
+
+def map_npy(path: Path) -> np.ndarray:
+    """Points [P, 3], which are read from the file as they are used."""
+    array = np.lib.format.open_memmap(path, mode="r")
+    require(array.size, "it has no points")
+    is_table = array.ndim == 2 and array.shape[1] >= 3 and (len(array) > 9 or array.shape[1] <= 9)
+    require(is_table and array.dtype.kind in "fiu", f"it holds {array.dtype} {list(array.shape)}, not [points, 3]")
+    _check_count(len(array))
+    return np.asarray(array)[:, :3]
+
+
+def _read_xyz(path: Path) -> np.ndarray:
+    with open(path, encoding="utf-8-sig") as file:
+        lines = 0
+        for block in iter(partial(file.read, 2**24), ""):
+            _check_count(lines := lines + block.count("\n"))
+        file.seek(0)
+        rows = [row for line in file if (row := line.partition("#")[0].partition("//")[0].strip())]
+    require(rows, "it has no points")
+    return np.loadtxt(rows, delimiter="," if "," in rows[0] else None, usecols=range(3), ndmin=2)
+
+
+def _ply_counts(path: Path) -> dict[bytes, int]:
+    with open(path, "rb") as file:
+        header = file.read(2**16).partition(b"end_header")[0]
+    return {name: int(count) for name, count in re.findall(rb"^element +(\w+) +(\d+)", header, re.MULTILINE)}
+
+
+def _read_ply(path: Path, count: int) -> np.ndarray:
+    import trimesh
+
+    require(count, "it has no points")
+    _check_count(count)
+    with open(path, "rb") as file:
+        content: Any = trimesh.exchange.ply.load_ply(file, skip_materials=True)
+    require(content["vertices"].shape == (count, 3), f"it does not hold the {count:,} points that its header names")
+    return content["vertices"]
+
+
+def read_cloud(path: Path, mesh_points: int, assets: meshes.Assets | None = None) -> np.ndarray:
+    """Points [P, 3] in the file's own coordinates. A mesh gives `mesh_points`, spread evenly over its faces."""
+    suffix = path.suffix.lower()
+    if suffix == ".npy":
+        points = map_npy(path)
+    elif suffix == ".xyz":
+        points = _read_xyz(path)
+    elif suffix == ".ply" and not (counts := _ply_counts(path)).get(b"face"):
+        points = _read_ply(path, counts.get(b"vertex", 0))
+    else:
+        points = meshes.sample_surface(meshes.read_mesh(path, assets).triangles, mesh_points, random_for("surface"))[0]
+    with np.errstate(over="ignore"):
+        points = points.astype(np.float32)
+    require(np.isfinite(points).all(), "some of its points are not finite")
+    return points
+
+
+def write_ply(path: Path, points: np.ndarray) -> None:
+    """Without trimesh, which the demo does not need."""
+    header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(points)}"]
+    header += [*(f"property float {axis}" for axis in "xyz"), "end_header\n"]
+    write_atomically(path, "\n".join(header).encode() + points.astype("<f4").tobytes())
+
+
+def write_samples(folder: Path, clouds: np.ndarray) -> None:
+    """samples.npy, and a PLY for each of the clouds [N, P, 3] in place of earlier ones."""
+    np.save(content := io.BytesIO(), clouds)
+    write_atomically(folder / "samples.npy", content.getbuffer())
+    for earlier in folder.glob("sample_*.ply"):
+        if earlier.stem.removeprefix("sample_").isdecimal():
+            earlier.unlink()
+    for i, cloud in enumerate(clouds):
+        write_ply(folder / f"sample_{i:04d}.ply", cloud)
