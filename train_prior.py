@@ -13,6 +13,7 @@ Departures from the paper:
 - Time is a continuous angle, which is the cosine schedule, and the priors predict velocity, in place of 1000 steps of
   a linear schedule and noise. Training times are log-normal in the noise level, in place of uniform.
 - The global latent must also draw the cloud's outline alone. Else the latent points carry everything, and it is noise.
+- The global latent's mean lies on a sphere, so its numbers have unit variance however small its KL weight.
 - Each KL is a mean over its own numbers and has its own weight, which does not depend on the batch size.
 - The priors' moving average has a ramp. The optimizer may be Muon.
 - A VAE that trains on beside the priors keeps its own loss, and gets no gradient from them.
@@ -48,6 +49,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from common import pictures, ranks, signals
+from common.adamax import Adamax
 from common.checkpoint import load_weights
 from common.cloud_judge import Judge
 from common.cloud_metrics import chamfer
@@ -489,7 +491,7 @@ def make_optimizer(model: LION, training: TrainingConfig) -> Optimizer:
     if training.optimizer == "muon":
         return Muon.from_groups(groups[::2], groups[1::2], betas=training.betas)
     if training.optimizer == "adamax":
-        return torch.optim.Adamax(groups, betas=training.betas)
+        return Adamax(groups, betas=training.betas)
     return torch.optim.AdamW(groups, betas=training.betas, fused=True)
 
 
@@ -826,6 +828,8 @@ def main() -> None:
         path = args.checkpoint or folder / "model.pt"
         stored = load_weights(model, path, config)
         stage = stage_of(max(stored["it"] - 1, 0), TrainingConfig(vae_steps=stored["config"]["training"]["vae_steps"]))
+        if (points := stored["config"]["data"]["num_points"]) != config.data.num_points:
+            ranks.warn(f"{path} was trained on {points} points, and data.num_points is {config.data.num_points}")
     if args.sample:
         require(stage == 2, f"{path} holds only a VAE; train past training.vae_steps before you sample")
         export_samples(model, config, args.sample, folder / "samples")
@@ -861,6 +865,11 @@ def main() -> None:
 
     marks = [cloud.mark for cloud in train_set]
     run = Run(folder, Path(__file__).stem, config, marks, model=model, optimizer=optimizer, scaler=scaler)
+    join_before = run.config_before["training"]["vae_steps"]
+    moved = (
+        f"{folder} is at it {run.it}, so training.vae_steps must stay {join_before}; or use --checkpoint and --outdir"
+    )
+    require(min(join_before, run.it) == min(training.vae_steps, run.it), moved)
     if args.checkpoint and not run.resumed:
         load_weights(model, args.checkpoint, config, spare=("model.prior.", ("priors.", "average.")))
     elif not run.resumed:
@@ -893,6 +902,7 @@ def main() -> None:
         backup = due(it, training.backup_every)
         run.metric = training.vae_selection_metric if stage == 1 else training.model_selection_metric
         run.mode = "minimize" if stage == 1 else training.model_selection_mode
+        run.lr_key = "vae_lr" if it < training.vae_steps else "lr"
 
         if last or join or due(it, training.print_every):
             log.training(epoch=it * training.batch_size / len(train_set), lr=get_lr(max(it - 1, 0), training))

@@ -18,6 +18,8 @@ from common.prepared import Recipe, data_folder, digest_of, prepare
 from common.splits import SPLITS, find_files, split_of
 
 MESH_POINTS = 15_000  # as many as PointFlow's files have
+SPLIT_FOLDERS = {split: split for split in SPLITS}
+SPLIT_FOLDERS |= {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 SYNSETS = {  # of the ShapeNet categories that papers use
     "airplane": "02691156",
     "bench": "02828884",
@@ -90,8 +92,8 @@ def _mapped(file: str) -> np.ndarray:
 def _labels(name: Path) -> tuple[str, str]:
     """The category and the split that a file's folders name, or empty strings."""
     folders = name.parent.parts
-    splits = [folder.lower() for folder in folders if folder.lower() in SPLITS]
-    return next((folder for folder in folders if folder.lower() not in SPLITS), ""), splits[-1] if splits else ""
+    splits = [SPLIT_FOLDERS[folder.lower()] for folder in folders if folder.lower() in SPLIT_FOLDERS]
+    return next((folder for folder in folders if folder.lower() not in SPLIT_FOLDERS), ""), ["", *splits][-1]
 
 
 def folder_clouds(path: str | None, cache_dir: str, categories: Sequence[str]) -> dict[str, list[Cloud]]:

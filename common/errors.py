@@ -50,7 +50,8 @@ def run_main(main: Callable[[], None]) -> None:
     except (UserError, OSError) as error:
         sys.exit(f"error: {printable(str(error))}")
     except torch.OutOfMemoryError as error:
-        sys.exit(f"error: {first_line(error).split('. ')[0]}; set or lower training.micro_batch_size, or use more GPUs")
+        advice = "set or lower training.micro_batch_size (when sampling, model.sampler.batch_size), or use more GPUs"
+        sys.exit(f"error: {first_line(error).split('. ')[0]}; {advice}")
     except RuntimeError as error:
         if not LOST_RANK.search(str(error)):
             raise

@@ -37,6 +37,7 @@ class Run:
         self.data_files = run_folder.fingerprint(data_files)
         stored, self.best = on_first_rank(self._claim)
         self.resumed = bool(stored)
+        self.config_before: dict[str, Any] = stored.get("config", dataclasses.asdict(config))
         self.it: int = stored.get("it", 0)
         self.t: float = stored.get("t", 0.0)
         self.skipped: int = stored.get("skipped", 0)
@@ -46,6 +47,7 @@ class Run:
         self._saved_it = stored.get("it")
         self.skipped_in_a_row = 0
         self.metric, self.mode = config.training.model_selection_metric, config.training.model_selection_mode
+        self.lr_key = "lr"
         if stored:
             self._restore(stored)
 
@@ -68,8 +70,8 @@ class Run:
             warn(f"step {self.it} was skipped: its loss or gradient is not finite")
         require(
             self.skipped_in_a_row < MAX_SKIPPED_IN_A_ROW,
-            f"{self.skipped_in_a_row} non-finite steps in a row at it {self.it}; lower training.lr and run again. "
-            f"If that fails at once, copy a backup or model_best.pt over {self.folder / 'model.pt'}",
+            f"{self.skipped_in_a_row} non-finite steps in a row at it {self.it}; lower training.{self.lr_key} and run "
+            f"again. If that fails at once, copy a backup or model_best.pt over {self.folder / 'model.pt'}",
         )
 
     def _claim(self) -> tuple[dict[str, Any], dict[str, float]]:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import trimesh
 
+from common.cloud_points import measure, rescaled
 from common.cloud_sets import built_in_clouds, folder_clouds
 from common.errors import UserError
 from common.formats import clouds
@@ -29,6 +30,7 @@ def names(root, categories=()):
         "\ufeff" + "\r\n".join(ROWS) + "\r\n\r\n",
         "//X Y Z\n# a scan\n" + "\n".join(row.replace(" ", "\t") + " 255 0 nan" for row in ROWS),
         "\n".join(row.replace(" ", ", ") for row in ROWS),
+        "12\nX;Y;Z;Intensity\n" + "\n".join(row.replace(" ", ";") + ";7" for row in ROWS),
     ],
 )
 def test_xyz_as_people_save_it(tmp_path, text):
@@ -48,6 +50,21 @@ def test_ply_goes_both_ways_with_trimesh(tmp_path, encoding):
     assert np.array_equal(read_cloud(tmp_path / "a.ply", 1), POINTS)
     write_ply(tmp_path / "b.ply", POINTS)
     assert np.array_equal(trimesh.load(tmp_path / "b.ply").vertices, POINTS)
+
+
+def test_a_ply_with_an_empty_face_element(tmp_path):
+    write_ply(path := tmp_path / "a.ply", POINTS)
+    path.write_bytes(path.read_bytes().replace(b"end_header", b"element face 0\nend_header"))
+    assert np.array_equal(read_cloud(path, 1), POINTS)
+
+
+def test_a_cloud_in_map_coordinates_needs_rescaling_and_keeps_its_detail(tmp_path):
+    (tmp_path / "data/valid").mkdir(parents=True)
+    np.savetxt(tmp_path / "data/valid/a.xyz", POINTS / 10 + np.array([5e5, 5.4e6, 300]))
+    (cloud,) = folder_clouds(str(tmp_path / "data"), str(tmp_path / "cache"), ())["val"]
+    np.testing.assert_allclose(rescaled(cloud).load(), (POINTS - POINTS.mean(0)) / 8.25, atol=1e-6)
+    with pytest.raises(UserError, match="too far from the origin"):
+        measure([cloud])
 
 
 @pytest.mark.parametrize("suffix", ["ply", "obj", "glb", "stl"])

@@ -112,13 +112,20 @@ def test_the_vae_trains_on_at_a_rate_of_its_own(optimizer):
     assert fast["vae"] == pytest.approx(10 * slow["vae"], rel=1e-3) and fast["priors"] == slow["priors"] > 0
 
 
-@pytest.mark.parametrize("name, kind", [("adam", torch.optim.AdamW), ("adamax", torch.optim.Adamax)])
+@pytest.mark.parametrize("name, kind", [("adam", torch.optim.AdamW), ("adamax", prior.Adamax)])
 def test_the_optimizer_is_the_one_named(name, kind):
     config, model, _ = tiny(f"training.optimizer={name}")
     optimizer = prior.make_optimizer(model, config.training)
     owned = [weight for group in optimizer.param_groups for weight in group["params"]]
     assert type(optimizer) is kind and set(owned) == {*model.vae.parameters(), *model.priors.parameters()}
     assert not torch.equal(*(vector(trained(f"training.optimizer={x}")[1].priors) for x in (name, "muon")))
+
+
+@pytest.mark.parametrize("name", ["adam", "adamax", "muon"])
+def test_weight_decay_means_the_same_to_every_optimizer(name):
+    runs = [trained(f"training.optimizer={name}", f"training.weight_decay={x}", steps=[9]) for x in (0, 10)]
+    start, free, decayed = (x.priors.points.network.layers[1].inner[0].weight for x in (*runs[0][:2], runs[1][1]))
+    torch.testing.assert_close(free - decayed, 10 * 3e-3 * start)
 
 
 @pytest.mark.parametrize("it, decay", [(8, 0), (18, 0.5), (10**6, 0.9)])

@@ -36,6 +36,7 @@ def test_a_run_resumes_at_the_join_and_after_it_and_the_best_starts_anew(unbroke
     job.run()
     assert_same_bits(job.checkpoint(), unbroken.checkpoint())
     assert "another optimizer" in job.refusal("training.optimizer=adamax")
+    assert "training.vae_steps must stay 8" in job.refusal("training.vae_steps=16")
 
 
 def test_a_checkpoint_brings_its_vae_to_other_priors(unbroken, job):

@@ -15,6 +15,7 @@ from common.order import random_for
 
 SUFFIXES = (".npy", ".xyz", *meshes.SUFFIXES)
 MAX_POINTS = 10_000_000
+HEADING = re.compile(r"(?i)\d+|\W*x\W+y\W+z\b.*")  # of an .xyz file: a count, or the columns' names
 
 
 def _check_count(count: int) -> None:
@@ -38,8 +39,9 @@ def _read_xyz(path: Path) -> np.ndarray:
             _check_count(lines := lines + block.count("\n"))
         file.seek(0)
         rows = [row for line in file if (row := line.partition("#")[0].partition("//")[0].strip())]
+    rows = [row for row in rows[:2] if not HEADING.fullmatch(row)] + rows[2:]
     require(rows, "it has no points")
-    return np.loadtxt(rows, delimiter="," if "," in rows[0] else None, usecols=range(3), ndmin=2)
+    return np.loadtxt(rows, delimiter=next((mark for mark in ";," if mark in rows[0]), None), usecols=range(3), ndmin=2)
 
 
 def _ply_counts(path: Path) -> dict[bytes, int]:
@@ -53,8 +55,8 @@ def _read_ply(path: Path, count: int) -> np.ndarray:
 
     require(count, "it has no points")
     _check_count(count)
-    with open(path, "rb") as file:
-        content: Any = trimesh.exchange.ply.load_ply(file, skip_materials=True)
+    whole = re.sub(rb"element face 0\s+(?=element|end_header)", b"", path.read_bytes(), count=1)  # as PCL writes
+    content: Any = trimesh.exchange.ply.load_ply(io.BytesIO(whole), skip_materials=True)
     require(content["vertices"].shape == (count, 3), f"it does not hold the {count:,} points that its header names")
     return content["vertices"]
 
@@ -70,9 +72,7 @@ def read_cloud(path: Path, mesh_points: int, assets: meshes.Assets | None = None
         points = _read_ply(path, counts.get(b"vertex", 0))
     else:
         points = meshes.sample_surface(meshes.read_mesh(path, assets).triangles, mesh_points, random_for("surface"))[0]
-    with np.errstate(over="ignore"):
-        points = points.astype(np.float32)
-    require(np.isfinite(points).all(), "some of its points are not finite")
+    require((np.abs(points) <= np.finfo(np.float32).max).all(), "some of its points are not finite")
     return points
 
 
