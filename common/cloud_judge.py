@@ -11,7 +11,7 @@ from torch import Tensor
 from common.cloud_metrics import DISTANCES, between, mean_nearest, set_scores, within
 from common.cloud_points import fixed_points
 from common.cloud_sets import Cloud
-from common.order import evenly_spaced
+from common.order import random_for
 
 
 class Judge:
@@ -28,7 +28,8 @@ class Judge:
         self.distances = {"": DISTANCES["cd"]} | {f"_{name}": DISTANCES[name] for name in more}
         self.among = {suffix: within(distance, self.references) for suffix, distance in self.distances.items()}
         self.gap = mean_nearest(self.references, self.read_train, self.train_size)
-        real = self.read_train(np.resize(evenly_spaced(len(train_set), len(held_out)), len(held_out)).tolist())
+        order = random_for("real").permutation(len(train_set))  # even spacing could keep hitting one category
+        real = self.read_train(np.resize(order, len(held_out)).tolist())
         self.real = {f"{key}_real": value for key, value in self._compare(real).items()}
 
     def _compare(self, clouds: Tensor) -> dict[str, float]:

@@ -11,6 +11,7 @@ from common.cloud_sets import Cloud
 from common.config import CONFIGS, load_config
 from common.errors import UserError
 from common.loader import to_device
+from common.order import random_for
 from tests.jobs import ROOT
 
 CPU = torch.device("cpu")
@@ -205,11 +206,17 @@ def test_a_sample_depends_on_the_seed_its_number_and_the_average_alone(method):
 def test_the_judge_knows_copies_of_the_training_and_the_held_out_shapes():
     shapes = tiny()[2]
     judge = prior.Judge(shapes["train"], shapes["val"], 16, ["emd"], CPU)
-    trained_on, held_out = judge.score(judge.read_train([0, 1, 3, 5])), judge.score(judge.references)
+    real = random_for("real").permutation(len(shapes["train"]))[:4].tolist()
+    trained_on, held_out = judge.score(judge.read_train(real)), judge.score(judge.references)
     assert trained_on.pop("novelty") == pytest.approx(0, abs=1e-5)
     assert {f"{key}_real": value for key, value in trained_on.items()} == judge.real
     perfect = {"mmd": 0, "cov": 1, "1nna": 0, "mmd_emd": 0, "cov_emd": 1, "1nna_emd": 0, "novelty": 1}
     assert held_out == pytest.approx(perfect, abs=1e-6)
+
+
+def test_real_shapes_come_from_every_category_when_the_categories_take_turns():
+    shapes = prior.built_in_clouds(128, ())
+    assert prior.Judge(shapes["train"], shapes["val"], 64, [], CPU).real["cov_real"] > 0.25  # one family covers 4 of 16
 
 
 @pytest.mark.parametrize("name", ["prior", "prior_cpu", "prior_demo"])
