@@ -10,6 +10,7 @@ from PIL.Image import Image
 from torch import nn
 from tqdm import tqdm
 
+from common.errors import UserError
 from common.files import write_atomically
 from common.pictures import save_picture
 from common.ranks import mean_across_ranks, on_first_rank, rank, say, warn, world_size
@@ -126,7 +127,10 @@ class Log:
     def _write(self, split: str, values: dict[str, float]) -> None:
         if rank() == 0:
             row = json_row(self.run.it, self.run.t, split, values)
-            with open(self.path, "a") as file:
-                file.write(row + "\n")
+            try:
+                with open(self.path, "a") as file:
+                    file.write(row + "\n")
+            except OSError as error:
+                raise UserError(f"could not write {self.path}: {error.strerror}; the checkpoints are intact") from error
             if self._wandb:
                 self._wandb.log(json.loads(row))

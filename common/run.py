@@ -79,7 +79,7 @@ class Run:
         stored = run_folder.latest_checkpoint(self.folder) or {}
         if stored:
             run_folder.check_same_run(stored, self.folder, self.script, self.config, self.data_files)
-        for leftover in self.folder.glob(".model*.partial"):
+        for leftover in (*self.folder.glob(".model*.partial"), *self.folder.glob("vis/.*.partial")):
             leftover.unlink()
         best = self.folder / "model_best.pt"
         try:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ class Wandb:
             import wandb
         except ImportError as error:
             raise UserError("--wandb needs the wandb package: pip install wandb") from error
-        self.image, self.failed = wandb.Image, False
+        self.image, self.teardown, self.failed = wandb.Image, wandb.teardown, False
         name = "/".join(run.folder.resolve().parts[-2 if run.folder.name.startswith("seed") else -1 :])
         options: dict[str, Any] = {"id": run.id, "name": name, "dir": run.folder, "resume": "allow"}
         options["settings"] = wandb.Settings(quiet=True)
@@ -42,6 +43,8 @@ class Wandb:
 
     def finish(self) -> None:
         self._try(self.run.finish)
+        with suppress(Exception):  # left to wandb's exit hook, a dead helper would print a traceback
+            self.teardown()
 
     def _try(self, call: Callable[[], object]) -> None:
         try:

@@ -1,8 +1,11 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+
+from tests.jobs import SCRIPTS, Job
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
@@ -19,6 +22,25 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", params=SCRIPTS)
+def finished(request, tmp_path_factory):
+    """An unbroken run of 12 steps. Tests leave it as it is."""
+    job = Job(request.param, tmp_path_factory.mktemp(request.param) / "run")
+    job.run()
+    return job
+
+
+@pytest.fixture
+def job(finished, tmp_path):
+    return Job(finished.name, tmp_path / "run")
+
+
+@pytest.fixture
+def copy(finished, job):
+    shutil.copytree(finished.folder, job.folder)
+    return job
 
 
 @pytest.fixture

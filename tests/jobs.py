@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -11,7 +12,10 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests/fixtures"
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+SCRIPTS = ["srt", "nerf", "vae", "prior"]
+FOREVER = ("training.max_it=1e9",)
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+ONE_NODE = ["--standalone", "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"]
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
 if sys.platform == "darwin":
     ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo0"
@@ -25,8 +29,15 @@ class Job:
         self.script = script or ROOT / f"train_{name}.py"
         self.config = config or ROOT / f"tests/configs/{name}.yaml"
 
-    def start(self, *words, ranks=0, env=None, **options):
-        launcher = [*TORCHRUN, f"--nproc-per-node={ranks}"] if ranks else [sys.executable]
+    def altered(self, code):
+        """The same job from a copy of the script, which runs `code` just before `main`."""
+        script, line = self.folder.parent / "altered" / self.script.name, 'if __name__ == "__main__":\n'
+        script.parent.mkdir(exist_ok=True)
+        script.write_text(self.script.read_text().replace(line, f"{textwrap.dedent(code)}\n{line}"))
+        return Job(self.name, self.folder, script, self.config)
+
+    def start(self, *words, ranks=0, torchrun=ONE_NODE, env=None, **options):
+        launcher = [*TORCHRUN, *torchrun, f"--nproc-per-node={ranks}"] if ranks else [sys.executable]
         command = [*launcher, self.script, self.config, "--outdir", self.folder, *words]
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.folder.parent} | options
         return subprocess.Popen([*map(str, command)], text=True, env=os.environ | ENVIRONMENT | (env or {}), **options)
@@ -80,3 +91,20 @@ def assert_same_bits(a, b):
     assert a["it"] == b["it"]
     torch.testing.assert_close(a["model"], b["model"], rtol=0, atol=0)
     torch.testing.assert_close(a["optimizer"]["state"], b["optimizer"]["state"], rtol=0, atol=0)
+
+
+def untimed(row):
+    return {key: value for key, value in row.items() if key != "t" and not key.endswith("_time")}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_same_run(job, unbroken):
+    """The same bits in the last and the best checkpoint, the same log, and the same pictures."""
+    for name in ("model.pt", "model_best.pt"):
+        assert_same_bits(job.checkpoint(name), unbroken.checkpoint(name))
+    assert list(map(untimed, job.rows())) == list(map(untimed, unbroken.rows()))
+    ours, theirs = ({path.name: data for path, data in contents(x.folder / "vis").items()} for x in (job, unbroken))
+    assert ours == theirs and not list(job.folder.glob(".model*"))

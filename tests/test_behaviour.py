@@ -1,48 +1,18 @@
 """What every script promises, checked on real processes.
 
-All of it runs on train_srt.py. On the other scripts, tests without the mark `every_script` count as `slow`.
+This file, test_faults.py, test_ranks.py and test_services.py all run on train_srt.py.
+On the other scripts, tests without the mark `every_script` count as `slow`.
 """
 
 import json
 import os
-import shutil
 import signal
 
 import numpy as np
 import pytest
 import torch
 
-from tests.jobs import Job, assert_same_bits, finish
-
-SCRIPTS = ["srt", "nerf", "vae", "prior"]
-FOREVER = ("training.max_it=1e9",)
-
-
-@pytest.fixture(scope="module", params=SCRIPTS)
-def finished(request, tmp_path_factory):
-    """An unbroken run of 12 steps. Tests leave it as it is."""
-    job = Job(request.param, tmp_path_factory.mktemp(request.param) / "run")
-    job.run()
-    return job
-
-
-@pytest.fixture
-def job(finished, tmp_path):
-    return Job(finished.name, tmp_path / "run")
-
-
-@pytest.fixture
-def copy(finished, job):
-    shutil.copytree(finished.folder, job.folder)
-    return job
-
-
-def untimed(row):
-    return {key: value for key, value in row.items() if not key.endswith("_time")}
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+from tests.jobs import FOREVER, Job, assert_same_bits, contents, finish, untimed
 
 
 @pytest.mark.every_script
@@ -95,10 +65,6 @@ def test_two_ranks_train_like_one_and_stop_together(finished, job):
     assert job.checkpoint()["it"] == len(rows) + 1
 
 
-def test_scores_do_not_depend_on_the_ranks(finished):
-    assert untimed(finished.scores(ranks=3)) == untimed(finished.rows("val")[-1])
-
-
 def test_a_second_job_is_refused_until_the_first_is_dead(job):
     process = job.start(*FOREVER)
     job.wait_until_training(process, steps=5)
@@ -141,14 +107,6 @@ def test_speed_test_reports_and_trains_nothing(job):
     assert figures.keys() == {"ms_per_step", "p10", "p90", "items_per_s", "peak_memory_mb", "device"}
     assert len(times) == 7 and figures["ms_per_step"] == pytest.approx(np.median(times), abs=1e-3)
     assert [path.name for path in job.folder.iterdir()] == ["time.npy"]
-
-
-def test_wandb_keeps_one_id_across_a_resume(job):
-    job.run("--wandb", "--rtpt", "AB", "--exit-after", 2)
-    job.run("--wandb", "--rtpt", "AB", "--exit-after", 3)
-    runs = list(job.folder.glob("wandb/offline-run-*"))
-    assert len(runs) == 2 and {run.name.split("-")[-1] for run in runs} == {job.checkpoint()["run_id"]}
-    assert all(list(run.glob("files/media/images/**/*.png")) for run in runs)
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import numpy as np
 from common.errors import require
 from common.files import write_atomically
 from common.formats import meshes
+from common.formats.mesh_headers import ply_counts
 from common.order import random_for
 
 SUFFIXES = (".npy", ".xyz", *meshes.SUFFIXES)
@@ -46,8 +47,7 @@ def _read_xyz(path: Path) -> np.ndarray:
 
 def _ply_counts(path: Path) -> dict[bytes, int]:
     with open(path, "rb") as file:
-        header = file.read(2**16).partition(b"end_header")[0]
-    return {name: int(count) for name, count in re.findall(rb"^element +(\w+) +(\d+)", header, re.MULTILINE)}
+        return ply_counts(file.read(2**16))
 
 
 def _read_ply(path: Path, count: int) -> np.ndarray:

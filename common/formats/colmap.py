@@ -11,6 +11,7 @@ from common.ranks import warn
 
 USUAL_PLACES = ("sparse/0", "sparse", "colmap/sparse/0")
 PINHOLES = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV")
+PARAMETER_COUNTS = (3, 4, 4, 5, 8, 8, 12, 5, 4, 5, 12)  # by the number of a camera model
 
 
 def _is_model(folder: Path) -> bool:
@@ -26,6 +27,34 @@ def find_models(root: Path) -> list[Path]:
     return usual[:1] or sorted(filter(_is_model, found))
 
 
+def _check_whole(path: Path) -> None:
+    """Hop from record to record: pycolmap trusts a binary file's counts, and past its end invents values or hangs."""
+    content, end, damaged = path.read_bytes(), 0, f"{path.name} is cut short or damaged"
+
+    def skip(size: int, count_size: int = 0) -> int:
+        """Pass `size` bytes, then read a count."""
+        nonlocal end
+        end += size + count_size
+        require(end <= len(content), damaged)
+        return int.from_bytes(content[end - count_size : end], "little")
+
+    for _ in range(skip(0, 8)):
+        if path.stem == "cameras":
+            if (model := skip(4, 4)) >= len(PARAMETER_COUNTS):
+                return
+            skip(16 + 8 * PARAMETER_COUNTS[model])
+        elif path.stem == "images":
+            name_end = content.find(0, end + 64) + 1 or len(content)
+            skip(24 * skip(name_end - end, 8))
+        elif path.stem == "points3D":
+            skip(8 * skip(43, 8))
+        elif path.stem == "frames":
+            skip(16 * skip(64, 4))
+        else:
+            for sensor in range(skip(4, 4)):  # of a rig; all but the first may have a pose
+                skip(56 * skip(8, 1) if sensor else 8)
+
+
 def read_colmap(root: Path, model_path: str | None = None) -> Capture:
     import pycolmap
 
@@ -36,6 +65,9 @@ def read_colmap(root: Path, model_path: str | None = None) -> Capture:
     if not model_path and folder.name == "0" and _is_model(folder.with_name("1")):
         warn(f"COLMAP left several models in {folder.parent}; reading 0, and data.colmap_path chooses another")
     with reading(folder):
+        for name in ("cameras", "images", "points3D", "rigs", "frames"):
+            if (folder / f"{name}.bin").is_file():
+                _check_whole(folder / f"{name}.bin")
         model = pycolmap.Reconstruction(folder)
         images = {image.name: image for image in model.images.values() if image.has_pose}
         # `colmap image_undistorter` leaves its own images/ beside its model, and only those fit it.

@@ -6,20 +6,19 @@ Colours are taken and written as they are stored, with no change of gamma.
 import io
 import logging
 from codecs import BOM_UTF8
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
 
 from common.errors import require
 from common.files import write_atomically
 from common.formats.images import MAX_PIXELS, as_rgb
+from common.formats.mesh_assets import MAX_BYTES, Assets
+from common.formats.mesh_headers import declared_faces
 
 SUFFIXES = (".glb", ".gltf", ".obj", ".ply", ".stl", ".off")
-MAX_FACES, MAX_BYTES = 10_000_000, 2**31
+MAX_FACES = 10_000_000
 PLAIN = (0.6, 0.6, 0.6, 1.0, 0.0)  # red, green, blue, roughness and metallic where a file gives none
 
 
@@ -28,37 +27,6 @@ class Mesh(NamedTuple):
     factors: np.ndarray  # [F, 3, 5]: at each corner, the material's factors times the vertex's colour
     uv: np.ndarray  # [F, 3, 2]
     textures: list[tuple[range, slice, np.ndarray]]  # faces, the factors that it multiplies, and a uint8 image
-
-
-def _is_broken_image(path: Path) -> bool:
-    """Such as the pointer that Git LFS leaves. trimesh would drop it in silence."""
-    if path.suffix.lower() not in Image.registered_extensions():
-        return False
-    with suppress(UnidentifiedImageError, Image.DecompressionBombError), Image.open(path):
-        return False
-    return True
-
-
-class Assets(dict[str, bytes]):
-    """Finds the files that a mesh names, for trimesh, and notes what it was asked for."""
-
-    def __init__(self, path: Path) -> None:
-        self.folders, self.tried = [path.parent], [path]
-        self.absent: list[str] = []
-
-    def get(self, name: str) -> bytes:  # type: ignore[override]
-        written = name.strip().replace("\\", "/")
-        names = [written, unquote(written), Path(written).name, *written.split()[-1:]]  # the last: after MTL options
-        for path in dict.fromkeys(folder / name for name in names for folder in self.folders):
-            self.tried.append(path)
-            if path.is_file() and not _is_broken_image(path):
-                require(path.stat().st_size <= MAX_BYTES, f"{name} is past the limit of {MAX_BYTES:,} bytes")
-                self.folders.append(path.parent)
-                return self.setdefault(name, path.read_bytes().removeprefix(BOM_UTF8))
-        self.absent.append(name)
-        raise FileNotFoundError(None, f"{name} is missing")
-
-    __getitem__ = get
 
 
 def _unit(colours: Any) -> np.ndarray:
@@ -96,18 +64,25 @@ def _material(geometry: Any, absent: list[str]) -> tuple[np.ndarray, list[tuple[
     return factors, []
 
 
+def _check_count(faces: int) -> None:
+    require(faces <= MAX_FACES, f"{faces:,} faces are past the limit of {MAX_FACES:,} for a mesh")
+
+
 def read_mesh(path: Path, assets: Assets | None = None) -> Mesh:
     import trimesh
 
     logging.getLogger("trimesh").setLevel(logging.ERROR)  # it prints a traceback for a missing texture
     require(path.stat().st_size <= MAX_BYTES, f"it is past the limit of {MAX_BYTES:,} bytes for a mesh")
-    file, assets = io.BytesIO(path.read_bytes().removeprefix(BOM_UTF8)), Assets(path) if assets is None else assets
-    scene: Any = trimesh.load_scene(file, path.suffix[1:].lower(), resolver=assets, process=False)
+    content, suffix = path.read_bytes().removeprefix(BOM_UTF8), path.suffix.lower()
+    declared, assets = declared_faces(content, suffix), Assets(path) if assets is None else assets
+    _check_count(declared)
+    scene: Any = trimesh.load_scene(io.BytesIO(content), suffix[1:], resolver=assets, process=False)
     placed = [(scene.graph[node][0], scene.geometry[scene.graph[node][1]]) for node in scene.graph.nodes_geometry]
     placed = [(transform, geometry) for transform, geometry in placed if len(getattr(geometry, "faces", ()))]
     count = sum(len(geometry.faces) for _, geometry in placed)
     require(count, "it has no faces")
-    require(count <= MAX_FACES, f"{count:,} faces are past the limit of {MAX_FACES:,} for a mesh")
+    require(count >= declared or suffix not in (".ply", ".off"), f"it is cut short: {count:,} of {declared:,} faces")
+    _check_count(count)
     mesh = Mesh(np.empty((count, 3, 3)), np.empty((count, 3, 5), np.float32), np.zeros((count, 3, 2), np.float32), [])
     faces, decoded = range(0), {}
     for transform, geometry in placed:
