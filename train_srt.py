@@ -10,7 +10,8 @@
     srt   improved SRT (Sajjadi et al. 2022, "Object Scene Representation Transformer", appendix A.4)
     tsrt  SRT with geometric transform attention (Miyato et al. 2024, "GTA")
     fast  tsrt's attention with a query per patch and normalised q and k (Jin et al. 2025, "LVSM"), and with
-          the intrinsics inside the pose block (Li et al. 2025, "Cameras as Relative Positional Encoding")
+          the intrinsics inside the pose block (Li et al. 2025, "Cameras as Relative Positional Encoding"). With
+          `sweep_depths`, its queries copy colours from the inputs (Suhail et al. 2022, "Patch-Based Neural Rendering")
 
 srt and tsrt compute what the GTA repository's code does, and load its configs and checkpoints. Two things differ:
 every target view gets the same number of sampled pixels, and evaluation uses fixed views, not random ones.
@@ -42,7 +43,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
-from common import camera_paths, cameras, metrics, pictures, ranks, signals
+from common import camera_paths, cameras, metrics, patches, pictures, plane_sweep, ranks, signals
 from common.cameras import Cameras
 from common.checkpoint import load_weights
 from common.config import CONFIGS, load_config, split_overrides
@@ -50,7 +51,8 @@ from common.cpu import tune_cpu
 from common.demo_scenes import demo_scenes
 from common.errors import require, run_main
 from common.files import file_name
-from common.formats import clevr_tr, gta, msn, nmr, re10k
+from common.formats import gta, re10k
+from common.formats.datasets import read_dataset
 from common.formats.scenes import Scenes
 from common.loader import micro_batches, prefetch, take, to_device, until_stopped
 from common.log import Log, describe_model, json_row
@@ -97,6 +99,8 @@ class ModelArgs:
     pos_start_octave: int = -5  # srt: lowest octave in the code of a ray's origin
     patch_size: Count = 8  # fast: side of an input token and of a query
     camera_distance: Positive = 10.0  # fast: roughly how far the cameras are from what they see
+    sweep_depths: Whole = 0  # fast: how many depths a plane sweep tries along each target ray; 0 turns it off
+    sweep_range: tuple[Positive, Positive] = (0.55, 1.7)  # fast: the nearest and the farthest, in camera distances
 
 
 @dataclass
@@ -154,6 +158,7 @@ class Config:
         least = data.num_target_views * self.model.query_size**2
         require(data.num_points >= least, f"data.num_points must be at least {least}: one query for each target view")
         require(data.frame_gap[0] <= data.frame_gap[1], "data.frame_gap must be [least, most]")
+        require(args.sweep_range[0] < args.sweep_range[1], "model.args.sweep_range must be [nearest, farthest]")
         require(training.decay_rate <= 1, "training.decay_rate must be at most 1")
         mode = "minimize" if training.model_selection_metric == "mse" else "maximize"
         require(training.model_selection_mode == mode, f"training.model_selection_mode must be {mode} for this metric")
@@ -184,18 +189,8 @@ def open_scenes(data: DataConfig, split: str, needed: bool = True) -> Scenes:
     if data.dataset == "demo":
         require(data.path is None, f"data.dataset is demo, which reads no files, yet the data path is {data.path}")
         return demo_scenes(split, data.demo_scenes, data.num_input_views + data.num_target_views, data.image_size)
-    eval_index = Path(data.eval_index).expanduser() if data.eval_index else None
-    readers: dict[str, tuple[Callable[[Path, str], Scenes], str]] = {
-        "msn": (msn.read_msn, msn.SOURCE),
-        "nmr": (nmr.read_nmr, nmr.SOURCE),
-        "clevrtr": (partial(clevr_tr.read_clevr_tr, kubric_basis=data.kubric_basis), clevr_tr.SOURCE),
-        "re10k": (partial(re10k.read_re10k, size=data.image_size, eval_index=eval_index), re10k.SOURCE),
-    }
-    read, source = readers[data.dataset]
-    root = Path(data.path or "").expanduser()
-    problem = f"{root} is not a folder" if data.path else "no data path was given"
-    require(data.path and root.is_dir(), f"{problem}; name the data's folder after CONFIG. Get it from {source}")
-    require(len(scenes := read(root, split)) or not needed, f"{root} has no {split} scenes")
+    scenes = read_dataset(data.dataset, data.path, split, data.image_size, data.kubric_basis, data.eval_index)
+    require(len(scenes) or not needed, f"{data.path} has no {split} scenes")
     return scenes
 
 
@@ -218,13 +213,8 @@ def sample_queries(views: Views, num_points: int, size: int, rng: np.random.Gene
     """Different squares of size x size pixels from each target view. The result has no B yet."""
     count, height, width, _ = views.target_images.shape
     require(min(height, width) >= size, f"scene {views.name} has images smaller than model.args.patch_size")
-    rows, columns = -(-height // size), -(-width // size)
-    queries = min(num_points // (count * size**2), rows * columns)
-    cells = np.stack([rng.choice(rows * columns, queries, replace=False) for _ in range(count)])
-    corners = np.minimum(np.stack(np.divmod(cells, columns), -1) * size, [height - size, width - size])
-    pixels = corners[:, :, None] + np.indices((size, size)).reshape(2, -1).T  # [V, N, S, 2]
-    colours = views.target_images.numpy()[np.arange(count)[:, None, None], pixels[..., 0], pixels[..., 1]]
-    return Batch(views.images, views.inputs, views.targets, torch.from_numpy(corners), torch.from_numpy(colours))
+    queries = patches.sample(views.target_images, num_points // (count * size**2), size, rng)
+    return Batch(views.images, views.inputs, views.targets, *queries)
 
 
 def make_batch(scenes: Scenes, config: Config, slots: range, it: int) -> Batch:
@@ -254,12 +244,8 @@ class Transforms(NamedTuple):
 
 def make_transforms(args: ModelArgs, views: Cameras, pixels: Tensor, with_intrinsics: bool = False) -> Transforms:
     """The transforms of tokens that stand at `pixels` [..., N, 2]."""
-    pose = views.world_to_camera
-    harmonics = cameras.rotate_harmonics(pose[..., :3, :3])
-    if with_intrinsics:  # the 4x4 block maps to the image, which spans -1/2 to 1/2
-        to_image = views.intrinsics / F.pad(views.size.flip(-1), (0, 1), value=1)[..., None]
-        to_image[..., :2, 2] -= 0.5
-        pose = cameras.rigid(to_image, torch.zeros_like(to_image[..., 0])) @ pose
+    harmonics = cameras.rotate_harmonics(views.world_to_camera[..., :3, :3])
+    pose = cameras.projection(views) if with_intrinsics else views.world_to_camera
     matrix = torch.diag_embed(pose.new_ones(*pose.shape[:2], args.triv + args.se3 + args.so3))
     start = args.triv
     for block in [pose] * (args.se3 // 4) + [*harmonics] * (args.so3 // 8):
@@ -352,14 +338,8 @@ class Block(nn.Module):
 
 def ray_code(args: ModelArgs, views: Cameras, pixels: Tensor) -> Tensor:
     """SRT's 180 numbers for the ray of each pixel [..., N, 2]: 15 octaves of its origin, then of its direction."""
-
-    def code(x: Tensor, first_octave: int) -> Tensor:
-        frequencies = math.pi * 2.0 ** torch.arange(first_octave, first_octave + 15, device=x.device)
-        angles = (x.float()[..., None] * frequencies).flatten(-2)
-        return torch.cat([angles.sin(), angles.cos()], -1)
-
-    direction = code(cameras.ray_directions(views, pixels), 0)
-    origin = code(cameras.positions(views), args.pos_start_octave)
+    direction = cameras.octaves(cameras.ray_directions(views, pixels), first=0, count=15)
+    origin = cameras.octaves(cameras.positions(views), first=args.pos_start_octave, count=15)
     return torch.cat([origin[:, :, None].expand_as(direction), direction], -1)
 
 
@@ -419,12 +399,8 @@ class PixelDecoder(nn.Module):
 
 def locate_patches(args: ModelArgs, views: Cameras, corners: Tensor) -> tuple[Tensor, Transforms]:
     """The Plucker coordinates [B, V, N, 6] of each patch's middle ray, and the patches' transforms."""
-    pose = views.world_to_camera
-    views = views._replace(world_to_camera=cameras.rigid(pose[..., :3, :3], pose[..., :3, 3] / args.camera_distance))
-    middles = corners + (args.patch_size - 1) / 2
-    directions = cameras.ray_directions(views, middles)
-    moments = torch.linalg.cross(cameras.positions(views)[:, :, None], directions)
-    return torch.cat([directions, moments], -1).float(), make_transforms(args, views, middles, with_intrinsics=True)
+    views, middles = cameras.in_units_of(views, args.camera_distance), corners + (args.patch_size - 1) / 2
+    return cameras.plucker(views, middles).float(), make_transforms(args, views, middles, with_intrinsics=True)
 
 
 class PatchEncoder(nn.Module):
@@ -438,12 +414,10 @@ class PatchEncoder(nn.Module):
         self.norm = nn.LayerNorm(args.dim)
 
     def forward(self, images: Tensor, views: Cameras) -> tuple[Tensor, Transforms]:
-        B, V, H, W, _ = images.shape
-        size = self.args.patch_size
-        colours = F.pad(4 * (images - images.mean((1, 2, 3), keepdim=True)), (0, 0, 0, -W % size, 0, -H % size))
-        patches = colours.unfold(2, size, size).unfold(3, size, size).reshape(B, V, -1, 3 * size**2)
+        size, (H, W) = self.args.patch_size, images.shape[2:4]
+        colours = patches.cut(4 * (images - images.mean((1, 2, 3), keepdim=True)), size)
         rays, at = locate_patches(self.args, views, cameras.pixel_grid(H, W, size, images.device))
-        x = (self.from_colours(patches) + self.from_ray(rays)).float()
+        x = (self.from_colours(colours) + self.from_ray(rays)).float()
         for block in self.blocks:
             x = block(x, at)
         return self.norm(x), at
@@ -464,13 +438,46 @@ class PatchDecoder(nn.Module):
         x = self.from_ray(rays).float()
         for block, memory in zip(self.blocks, scene.memory, strict=True):
             x = block(x, at, memory)
-        return scene.mean_colour[:, None, None, None] + self.to_colours(x).float().unflatten(-1, (-1, 3)) / 8
+        return scene.images.mean((1, 2, 3), keepdim=True) + self.to_colours(x).float().unflatten(-1, (-1, 3)) / 8
+
+
+class SweepDecoder(nn.Module):
+    """The fast decoder with a plane sweep. A query chooses each pixel's depth, and corrects the colour seen there."""
+
+    def __init__(self, config: ModelConfig, width: int = 16) -> None:
+        super().__init__()
+        self.args = args = config.args
+        D, S = args.sweep_depths, args.patch_size**2
+        self.depths = nn.Buffer(torch.logspace(*np.log10(args.sweep_range), D), persistent=False)
+        self.lift, self.match = nn.Linear(plane_sweep.FEATURES, width), nn.Linear(width, width, bias=False)
+        self.from_ray, self.from_sweep = nn.Linear(6, args.dim), nn.Linear(D * width, args.dim)
+        self.blocks = nn.ModuleList(Block(config, args.dim) for _ in range(args.decoder_blocks))
+        self.to_depths, self.to_logit = nn.Linear(args.dim, D * width), nn.Linear(width, 1, bias=False)
+        self.mlp = mlp([args.dim + S * plane_sweep.FEATURES, 4 * args.dim, S * (plane_sweep.WEIGHTINGS + 3)], nn.GELU)
+        nn.init.zeros_(self.mlp[-1].get_parameter("weight"))
+
+    def forward(self, scene: "Encoding", views: Cameras, corners: Tensor) -> Tensor:
+        args, mean = self.args, scene.images.mean((1, 2, 3), keepdim=True)
+        depths, size = args.camera_distance * self.depths, args.patch_size
+        seen = plane_sweep.sweep(4 * (scene.images - mean), scene.inputs, views, corners, size, depths)
+        lifted = self.lift(seen).relu()  # [B, V, N, S, depths, width]
+        rays, at = locate_patches(args, views, corners)
+        x = (self.from_ray(rays) + self.from_sweep(lifted.sum(3).flatten(-2) / size**2)).float()
+        for block, memory in zip(self.blocks, scene.memory, strict=True):
+            x = block(x, at, memory)
+        x = F.layer_norm(x, [args.dim])
+        hidden = self.match(lifted) + self.to_depths(x).unflatten(-1, (1, len(depths), -1))
+        chosen = ((4 * self.to_logit(hidden.relu())).mT.softmax(-1) @ seen)[..., 0, :]  # [B, V, N, S, features]
+        out = self.mlp(torch.cat([x, chosen.flatten(-2)], -1)).float().unflatten(-1, (size**2, -1))
+        colours = chosen[..., : 3 * plane_sweep.WEIGHTINGS].unflatten(-1, (-1, 3))
+        return mean + (out[..., 3:, None].softmax(-2) * colours).sum(-2) / 4 + out[..., :3] / 8
 
 
 class Encoding(NamedTuple):
     memory: list[tuple[Tensor, Tensor]]  # each decoder block's keys and values
     reference: Tensor  # [B, 1, 4, 4]: the first input camera, to which all poses are relative
-    mean_colour: Tensor  # [B, 3]
+    images: Tensor  # [B, V, H, W, 3]
+    inputs: Cameras
 
 
 class SRT(nn.Module):
@@ -478,13 +485,14 @@ class SRT(nn.Module):
         super().__init__()
         self.query_size, fast = config.query_size, config.model_type == "fast"
         self.encoder = PatchEncoder(config) if fast else PixelEncoder(config)
-        self.decoder: Any = PatchDecoder(config) if fast else PixelDecoder(config)
+        fast_decoder = SweepDecoder if config.args.sweep_depths else PatchDecoder
+        self.decoder: Any = fast_decoder(config) if fast else PixelDecoder(config)
 
     def encode(self, images: Tensor, inputs: Cameras) -> Encoding:
         images, reference = images / 255, inputs.world_to_camera[:, :1]
-        tokens, at = self.encoder(images, cameras.relative_to(inputs, reference))
-        memory = [block.keys_and_values(tokens, at) for block in self.decoder.blocks]
-        return Encoding(memory, reference, images.mean((1, 2, 3)))
+        inputs = cameras.relative_to(inputs, reference)
+        tokens, at = self.encoder(images, inputs)
+        return Encoding([block.keys_and_values(tokens, at) for block in self.decoder.blocks], reference, images, inputs)
 
     def decode(self, scene: Encoding, targets: Cameras, corners: Tensor) -> Tensor:
         """The colours [B, V, N, S, 3] of the queries at `corners` [B, V, N, 2]."""
@@ -502,8 +510,8 @@ def compute_loss(predicted: Tensor, batch: Batch, training: TrainingConfig) -> d
 def make_optimizer(model: SRT, training: TrainingConfig) -> Optimizer:
     decay = 0.0 if training.noadamW else 0.01
     if training.muon:
-        matrices = [weight for name, weight in model.named_parameters() if ".blocks." in name and weight.ndim == 2]
-        return Muon(model.parameters(), matrices, weight_decay=decay, betas=(0.9, 0.95))
+        hidden = [weight for name, weight in model.named_parameters() if ".blocks." in name or ".mlp." in name]
+        return Muon(model.parameters(), [w for w in hidden if w.ndim == 2], weight_decay=decay, betas=(0.9, 0.95))
     return torch.optim.AdamW(model.parameters(), weight_decay=decay, fused=True)
 
 
@@ -518,16 +526,15 @@ def autocast(training: TrainingConfig, device: torch.device) -> torch.autocast:
 
 @torch.no_grad()
 def render(model: SRT, views: Views, targets: Cameras, config: Config, chunk: int = 8192) -> Tensor:
-    """Whole images [V, H, W, 3] from `targets`. The scene is encoded once, and decoded `chunk` queries at a time."""
+    """Whole images [V, H, W, 3] from `targets`. The scene is encoded once, and decoded `chunk` pixels at a time."""
     (height, width), size, device = targets.size[0].tolist(), model.query_size, views.images.device
-    corners, images = cameras.pixel_grid(height, width, size, device), []
+    parts, images = cameras.pixel_grid(height, width, size, device).split(max(chunk // size**2, 1)), []
     with autocast(config.training, device):
         scene = model.eval().encode(views.images[None], take(views.inputs, None))
         for view in range(len(targets.size)):
             target = take(targets, (None, slice(view, view + 1)))
-            colours = torch.cat([model.decode(scene, target, part[None, None])[0, 0] for part in corners.split(chunk)])
-            patches = colours.view(-(-height // size), -1, size, size, 3)
-            images.append(patches.transpose(1, 2).flatten(0, 1).flatten(1, 2)[:height, :width])
+            colours = torch.cat([model.decode(scene, target, part[None, None])[0, 0] for part in parts])
+            images.append(patches.join(colours, height, width, size))
     return torch.stack(images).clamp(0, 1)
 
 
@@ -545,12 +552,7 @@ def evaluate(
             batch = to_device(take(sample_queries(on_cpu, config.data.num_points, model.query_size, rng), None), device)
             with autocast(config.training, device):
                 predicted, truth = model.eval()(batch)[0].clamp(0, 1), batch.colours[0] / 255
-        mse = (predicted - truth).square().mean((1, 2, 3))
-        guess_mse = ((views.images / 255).mean((0, 1, 2)) - truth).square().mean((1, 2, 3))
-        scores = {"psnr": metrics.psnr(mse), "mse": mse, "psnr_mean_colour": metrics.psnr(guess_mse)}
-        if full_scale:
-            scores["ssim"] = metrics.ssim(predicted, truth)
-        rows.append({key: values.mean().item() for key, values in scores.items()})
+        rows.append(metrics.image_scores(predicted, truth, (views.images / 255).mean((0, 1, 2)), with_ssim=full_scale))
     return ranks.mean_across_ranks(rows)
 
 
@@ -572,10 +574,8 @@ def export_renders(model: SRT, scenes: Scenes, config: Config, device: torch.dev
     for number, index in ranks.my_share(list(enumerate(scenes.chosen(count)))):
         views = pick_views(scenes, config.data, index)
         poses = torch.cat([views.inputs.world_to_camera, views.targets.world_to_camera])
-        if config.data.dataset == "re10k":
-            path = camera_paths.there_and_back(poses[0], poses[max(len(views.images) - 1, 1)], frames=36)
-        else:
-            path = camera_paths.orbit(poses, frames=36)
+        ends, is_video = poses[[0, max(len(views.images) - 1, 1)]], config.data.dataset == "re10k"
+        path = camera_paths.there_and_back(ends[0], ends[1], 36) if is_video else camera_paths.orbit(poses, 36)
         targets = take(views.targets, [0] * len(path))._replace(world_to_camera=path)
         frames = render(model, to_device(views, device), to_device(targets, device), config)
         inputs = [(f"input {i + 1}", image) for i, image in enumerate(views.images)]

@@ -38,6 +38,11 @@ def relative_to(cameras: Cameras, world_to_reference: Tensor) -> Cameras:
     return cameras._replace(world_to_camera=cameras.world_to_camera @ invert(world_to_reference))
 
 
+def in_units_of(cameras: Cameras, length: float) -> Cameras:
+    pose = cameras.world_to_camera
+    return cameras._replace(world_to_camera=rigid(pose[..., :3, :3], pose[..., :3, 3] / length))
+
+
 def ray_directions(cameras: Cameras, pixels: Tensor) -> Tensor:
     """Unit directions [..., P, 3] through the centres of pixels [..., P, 2]."""
     focal, centre = cameras.intrinsics.diagonal(0, -2, -1)[..., None, :2], cameras.intrinsics[..., None, :2, 2]
@@ -50,6 +55,26 @@ def project(cameras: Cameras, points: Tensor) -> tuple[Tensor, Tensor]:
     in_camera = points @ cameras.world_to_camera[..., :3, :3].mT + cameras.world_to_camera[..., None, :3, 3]
     on_image = in_camera @ cameras.intrinsics.mT
     return (on_image[..., :2] / on_image[..., 2:]).flip(-1) - 0.5, in_camera[..., 2]
+
+
+def projection(cameras: Cameras) -> Tensor:
+    """The 4x4 matrices from the world to (x z, y z, z, 1), where the image spans x and y from -1/2 to 1/2."""
+    to_image = cameras.intrinsics / F.pad(cameras.size.flip(-1), (0, 1), value=1)[..., None]
+    to_image[..., :2, 2] -= 0.5
+    return rigid(to_image, torch.zeros_like(to_image[..., 0])) @ cameras.world_to_camera
+
+
+def plucker(cameras: Cameras, pixels: Tensor) -> Tensor:
+    """The direction and moment [..., P, 6] of the rays through pixels [..., P, 2]."""
+    directions = ray_directions(cameras, pixels)
+    return torch.cat([directions, torch.linalg.cross(positions(cameras)[..., None, :], directions)], -1)
+
+
+def octaves(x: Tensor, first: int, count: int) -> Tensor:
+    """The sines, then the cosines, of pi 2^k x for each coordinate of x, with k counting from `first`."""
+    frequencies = math.pi * 2.0 ** torch.arange(first, first + count, device=x.device)
+    angles = (x.float()[..., None] * frequencies).flatten(-2)
+    return torch.cat([angles.sin(), angles.cos()], -1)
 
 
 def pixel_grid(height: int, width: int, step: int = 1, device: torch.device | None = None) -> Tensor:

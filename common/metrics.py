@@ -35,3 +35,12 @@ def ssim(a: Tensor, b: Tensor, usable: Tensor | None = None) -> Tensor:
     luminance = (2 * mean_a * mean_b + 0.01**2) / (mean_a**2 + mean_b**2 + 0.01**2)
     structure = (2 * (product - mean_a * mean_b) + 0.03**2) / (squares - mean_a**2 - mean_b**2 + 0.03**2)
     return (luminance * structure * share).mean((1, 2, 3)) / share.mean((1, 2, 3))
+
+
+def image_scores(predicted: Tensor, truth: Tensor, mean_colour: Tensor, with_ssim: bool) -> dict[str, float]:
+    """The mean of each score over [N, H, W, C] images, beside that of guessing `mean_colour` everywhere."""
+    mse, guess_mse = ((images - truth).square().mean((1, 2, 3)) for images in (predicted, mean_colour))
+    scores = {"psnr": psnr(mse), "mse": mse, "psnr_mean_colour": psnr(guess_mse)}
+    if with_ssim:
+        scores["ssim"] = ssim(predicted, truth)
+    return {key: values.mean().item() for key, values in scores.items()}

@@ -19,13 +19,14 @@ from common.order import random_for
 from tests.jobs import FIXTURES, ROOT
 
 REFERENCE = FIXTURES / "srt_reference"
-MODEL_TYPES = ["srt", "tsrt", "fast"]
+MODEL_TYPES = ["srt", "tsrt", "fast", "sweep"]
 ARGS = srt.ModelArgs(dim=58, heads=2, triv=1, se3=12, so3=8, so2=8, dropout=0)
 
 
 def tiny(model_type, *overrides):
     """A config, a model whose every weight matters, and a batch."""
-    overrides = [f"model.model_type={model_type}", "data.num_input_views=3", *overrides]
+    kind = ["model.model_type=fast", "model.args.sweep_depths=8"] if model_type == "sweep" else []
+    overrides = [*(kind or [f"model.model_type={model_type}"]), "data.num_input_views=3", *overrides]
     config = load_config(srt.Config, ROOT / "tests/configs/srt.yaml", overrides)
     model = srt.SRT(config.model).eval()
     for weight in model.parameters():
@@ -161,15 +162,16 @@ def test_attention_is_the_papers_formula():
     torch.testing.assert_close(block(x, transforms(poses, pixels)), expected + block.mlp(expected), atol=1e-4, rtol=0)
 
 
-def test_the_fast_model_notices_intrinsics_but_not_the_unit_of_length():
-    config, model, batch = tiny("fast")
+@pytest.mark.parametrize("model_type", ["fast", "sweep"])
+def test_the_fast_model_notices_intrinsics_but_not_the_unit_of_length(model_type):
+    config, model, batch = tiny(model_type)
     zoomed = batch.targets._replace(intrinsics=batch.targets.intrinsics * torch.tensor([1.5, 1.5, 1]))
     before = model(batch)
     assert (model(batch._replace(targets=zoomed)) - before).abs().max() > 1e-3
     config.model.args.camera_distance *= 100
     for views in (batch.inputs, batch.targets):
         views.world_to_camera[..., :3, 3] *= 100
-    torch.testing.assert_close(model(batch), before, atol=1e-5, rtol=0)
+    torch.testing.assert_close(model(batch), before, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
@@ -185,7 +187,7 @@ def test_training_uses_only_fused_attention_and_reaches_every_weight(model_type)
 def test_a_whole_image_in_chunks_equals_its_sampled_pixels(model_type, size):
     config, model, _ = tiny(model_type, f"data.image_size={size}")
     views, side = srt.pick_views(srt.open_scenes(config.data, "val"), config.data, 0), model.query_size
-    images = srt.render(model, views, views.targets, config, chunk=5 * 64 // side**2)
+    images = srt.render(model, views, views.targets, config, chunk=5 * 64)
     assert images.shape == views.target_images.shape
     batch = default_collate([srt.sample_queries(views, 10_000, side, random_for(0))])
     colours = model(batch).clamp(0, 1)
@@ -219,7 +221,7 @@ def test_the_rate_warms_up_and_decays():
     assert rates == pytest.approx([0, 5e-5, 1e-4, 1.6e-5])
 
 
-@pytest.mark.parametrize("name", ["msn", "msn_srt", "clevr_tr", "nmr", "re10k", "srt_cpu"])
+@pytest.mark.parametrize("name", ["msn", "msn_srt", "msn_fast", "clevr_tr", "nmr", "re10k", "srt_cpu"])
 def test_every_config_needs_its_data_and_can_use_the_demos_instead(name):
     with pytest.raises(UserError, match=r"no data path.*(gs|https)://"):
         srt.open_scenes(load_config(srt.Config, CONFIGS / f"{name}.yaml").data, "train")

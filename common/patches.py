@@ -1,0 +1,33 @@
+"""Square patches of [V, H, W, C] images, in reading order. A patch's corner is its first pixel, as (row, column)."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def cut(images: Tensor, size: int) -> Tensor:
+    """All patches [..., N, C size size] of images [..., H, W, C], padded with zeros below and to the right."""
+    height, width, _ = images.shape[-3:]
+    images = F.pad(images, (0, 0, 0, -width % size, 0, -height % size))
+    return images.unfold(-3, size, size).unfold(-3, size, size).flatten(-3).flatten(-3, -2)
+
+
+def join(patches: Tensor, height: int, width: int, size: int) -> Tensor:
+    """The image [H, W, C] of all its patches [N, size size, C]."""
+    patches = patches.view(-(-height // size), -1, size, size, patches.shape[-1])
+    return patches.transpose(1, 2).flatten(0, 1).flatten(1, 2)[:height, :width]
+
+
+def sample(images: Tensor, count: int, size: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """The corners [V, N, 2] and pixels [V, N, size size, C] of up to `count` different patches of each image.
+
+    The last row and column of patches are moved to lie inside the image.
+    """
+    views, height, width, _ = images.shape
+    rows, columns = -(-height // size), -(-width // size)
+    cells = np.stack([rng.choice(rows * columns, min(count, rows * columns), replace=False) for _ in range(views)])
+    corners = np.minimum(np.stack(np.divmod(cells, columns), -1) * size, [height - size, width - size])
+    pixels = corners[:, :, None] + np.indices((size, size)).reshape(2, -1).T
+    colours = images.numpy()[np.arange(views)[:, None, None], pixels[..., 0], pixels[..., 1]]
+    return torch.from_numpy(corners), torch.from_numpy(colours)

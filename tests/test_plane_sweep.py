@@ -1,0 +1,66 @@
+import pytest
+import torch
+
+from common import cameras, patches, plane_sweep
+from common.loader import take
+from common.order import random_for
+
+DEPTHS = torch.linspace(3, 7, 41)
+
+
+def looking_at_the_floor(positions, focals, size):
+    positions = torch.tensor(positions, dtype=torch.float64)
+    poses = cameras.look_at(positions, torch.zeros(3).double(), torch.tensor([0, 1, 0]).double())
+    intrinsics = [[[focal, 0, size[1] / 2 + 1], [0, 1.1 * focal, size[0] / 2 - 2], [0, 0, 1]] for focal in focals]
+    return take(cameras.Cameras(poses, torch.tensor(intrinsics).double(), torch.tensor([size] * len(poses))), None)
+
+
+def floor(views, pixels):
+    """The colours of the plane z = 0, and its distances."""
+    directions, origins = cameras.ray_directions(views, pixels), cameras.positions(views)[..., None, :]
+    distances = -origins[..., 2:] / directions[..., 2:]
+    x, y, _ = (origins + distances * directions).unbind(-1)
+    return torch.stack([x, y, (x + y).sin()], -1).float(), distances[..., 0].float()
+
+
+def test_the_views_agree_at_the_true_depth_whatever_their_intrinsics():
+    inputs = looking_at_the_floor([[2, 0, 4], [-2, 1, 5], [0, -3, 4]], [30, 45, 60], [48, 64])
+    targets = looking_at_the_floor([[0.5, 0.5, 5], [-1, 0, 4]], [50, 80], [16, 24])
+    images = floor(inputs, cameras.pixel_grid(48, 64))[0].view(1, 3, 48, 64, 3)
+    corners = torch.tensor([[0, 0], [9, 17]]).expand(1, 2, 2, 2)
+    seen = plane_sweep.sweep(images, inputs, targets, corners, 4, DEPTHS).flatten(2, 3)
+    truth, distances = floor(targets, (corners[..., None, :] + cameras.pixel_grid(4, 4)).flatten(2, 3))
+    best = seen[..., 3 * plane_sweep.WEIGHTINGS].argmin(-1)  # the least variance, with equal weights
+    assert (DEPTHS[best] - distances).abs().max() < 0.06
+    chosen = seen.take_along_dim(best[..., None, None], -2)[..., 0, :]
+    for colours in chosen[..., : 3 * plane_sweep.WEIGHTINGS].split(3, -1):
+        torch.testing.assert_close(colours, truth, atol=0.04, rtol=0)
+    torch.testing.assert_close(chosen[..., -1], torch.ones(1, 2, 32))
+
+
+def test_nothing_is_seen_behind_a_camera_or_at_its_centre():
+    view = looking_at_the_floor([[0, 0, 5]], [30], [16, 16])
+    origins, up = torch.tensor([[[0, 0, 1]]]).double(), torch.tensor([[[0, 0, 1]]]).double()
+    seen = plane_sweep.look_up(torch.ones(1, 1, 16, 16, 1), view, origins, up, torch.tensor([1, 3.9, 4, 4.1, 9]))
+    assert seen.flatten().tolist() == pytest.approx([1, 1, 0, 0, 0])
+
+
+def test_weights_favour_the_view_along_the_ray():
+    views = looking_at_the_floor([[5, 0, 0.001], [0, 0, 5], [3, 0, 4]], [30] * 3, [16, 16])
+    origin, down = torch.tensor([[[0, 0, 2]]]).double(), torch.tensor([[[0, 0, -1]]]).double()
+    equal, mild, strong = plane_sweep.view_weights(views, origin, down, torch.tensor(2))[0, 0]
+    inverse = 1 / (1.001 - torch.tensor([0.0002, 1, 0.8]))
+    torch.testing.assert_close(equal, torch.full([3], 1 / 3))
+    torch.testing.assert_close(mild, inverse / inverse.sum(), atol=1e-5, rtol=0)
+    torch.testing.assert_close(strong, inverse**3 / (inverse**3).sum(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("height, width", [(8, 12), (9, 7)])
+def test_patches_join_into_their_image_and_samples_lie_inside_it(height, width):
+    images = torch.rand(2, height, width, 3)
+    pixels_last = patches.cut(images, 4).unflatten(-1, (3, 16))
+    assert torch.equal(patches.join(pixels_last[1].mT.contiguous(), height, width, 4), images[1])
+    corners, colours = patches.sample(images, 99, 4, random_for(0))
+    assert len(corners[1].unique(dim=0)) == len(colours[1]) == 6
+    for (row, column), patch in zip(corners[1].tolist(), colours[1], strict=True):
+        assert torch.equal(patch, images[1, row : row + 4, column : column + 4].flatten(0, 1))
