@@ -4,11 +4,17 @@
     python train_prior.py configs/prior_cpu.yaml SHAPES         a laptop: both stages in 30 minutes
     torchrun train_prior.py configs/prior.yaml SHAPES --wandb   2048 points, on GPUs
     python train_prior.py CONFIG --sample 100
+    python train_prior.py CONFIG model.prior.condition=class --sample 8 --condition chair
+    python train_prior.py configs/prior_primitives_demo.yaml model.vae_checkpoint=runs/vae_demo/model.pt
 
 The VAE gives a cloud one global latent, and each of its points a latent point. It trains for `training.vae_steps`.
 Then one prior learns the global latents, and another the latent points, given the global one.
 
-Departures from the paper:
+With `model.vae_checkpoint`, the priors make textured meshes on train_vae.py's latents instead (Chen et al. 2024,
+"3DTopia-XL"). A token is then a primitive: its position and size, which the first prior makes, and its latent, which
+the second makes. That paper denoises them at once.
+
+Departures from LION:
 - The networks are set transformers, in place of point-voxel convolutions.
 - Time is a continuous angle, which is the cosine schedule, and the priors predict velocity, in place of 1000 steps of
   a linear schedule and noise. Training times are log-normal in the noise level, in place of uniform.
@@ -19,7 +25,8 @@ Departures from the paper:
 - A VAE that trains on beside the priors keeps its own loss, and gets no gradient from them.
 - The temperature scales the noise that a sampler adds on its way, as well as the noise that it starts from.
 
-Shapes: B clouds, P points, N tokens, C channels, G numbers in a global latent, W a network's width.
+Shapes: B clouds, P points, N tokens, C channels, G numbers in a global latent, W a network's width,
+K numbers in a condition, E in its code.
 """
 
 import argparse
@@ -48,9 +55,9 @@ from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from common import pictures, ranks, signals
+from common import conditions, pictures, primitive_latents, primitive_pictures, ranks, signals
 from common.adamax import Adamax
-from common.checkpoint import load_weights
+from common.checkpoint import check_format, load_state, load_weights, peek, read_torch_file
 from common.cloud_judge import Judge
 from common.cloud_metrics import chamfer
 from common.cloud_pictures import sheet
@@ -66,9 +73,10 @@ from common.muon import Muon
 from common.ode import solve_to_zero
 from common.order import evenly_spaced, item_at, random_for, seed_from
 from common.penalty import weight_penalty
+from common.primitives import Primitives
 from common.run import Run
 from common.run_folder import run_folder
-from common.schema import Count, Fraction, Free, Positive, Weight, Whole
+from common.schema import Count, Fraction, Free, Positive, Weight, Whole, convert
 from common.speed import report_speed
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
@@ -100,10 +108,26 @@ class VAEConfig:
 
 @dataclass
 class PriorConfig:
-    global_width: Count = 512
+    global_width: Count = 512  # with primitives, of the prior over their places
     global_blocks: Count = 8
     width: Count = 384  # of the latent points' prior
     blocks: Count = 12
+    condition: Literal["none", "class", "voxels", "embedding"] = "none"
+    code_size: Count = 64  # into which a condition is read
+    voxels: Count = 16  # along the grid's side
+    classes: tuple[str, ...] = ()  # this key and the next three are found in the data, unless they are set
+    voxel_box: tuple[float, float, float, Positive] | None = None  # the grid's centre, and half its width
+    embedding_size: Whole = 0
+    embedding_scale: Weight = 0.0
+
+
+@dataclass
+class PrimitivesConfig:
+    """A new run copies these from `model.vae_checkpoint`."""
+
+    count: Whole = 0
+    latent_size: Whole = 0
+    vae: str | None = None  # its config, as JSON
 
 
 @dataclass
@@ -115,6 +139,7 @@ class SamplerConfig:
     kappa: Free[Weight] = 1.0  # ddim: 0 adds no noise on the way, and 1 as much as the ancestral sampler
     tolerance: Free[Positive] = 1e-3  # ode
     temperature: Free[Weight] = 1.0
+    guidance: Free[Weight] = 1.0  # classifier-free: 0 ignores the condition, and above 1 exaggerates it
     batch_size: Free[Count] = 32  # samples in one pass of one rank
 
 
@@ -123,6 +148,8 @@ class ModelConfig:
     head_width: Count = 32
     octaves: Whole = 5  # of the Fourier features of a position
     vae: VAEConfig = field(default_factory=VAEConfig)
+    vae_checkpoint: Free[str | None] = None  # a model.pt of train_vae.py, which takes the place of `vae`
+    primitives: PrimitivesConfig = field(default_factory=PrimitivesConfig)
     prior: PriorConfig = field(default_factory=PriorConfig)
     sampler: SamplerConfig = field(default_factory=SamplerConfig)
 
@@ -161,6 +188,7 @@ class TrainingConfig:
     global_draws: Count = 8  # of time and noise for each global latent, whose prior is cheap
     global_log_noise: tuple[float, Positive] = (0.0, 1.2)  # mean and deviation of log(noise / signal)
     points_log_noise: tuple[float, Positive] = (-1.2, 1.3)
+    condition_drop: Fraction = 0.1  # the share of shapes that train without their condition
     distances: tuple[Literal["emd", "emd_sq"], ...] = ()  # for more scores beside Chamfer's
     eval_draws: Count = 1  # of samples, whose scores are averaged
     model_selection_metric: Literal["1nna", "mmd", "cov", "points_denoising"] = "1nna"
@@ -189,8 +217,16 @@ class Config:
     def __post_init__(self) -> None:
         model, training = self.model, self.training
         widths = {"vae.global_width": model.vae.global_width, "vae.width": model.vae.width}
+        widths = {"prior.global_width": model.prior.global_width} if model.vae_checkpoint else widths
         for key, width in (widths | {"prior.width": model.prior.width}).items():
             require(width % model.head_width == 0, f"model.{key} must be a multiple of model.head_width")
+        if model.vae_checkpoint:
+            for key in ("vae_steps", "joint_vae_lr"):
+                require(not getattr(training, key), f"training.{key} must be 0, as model.vae_checkpoint brings the VAE")
+            require(model.prior.condition != "voxels", "model.prior.condition=voxels is for point clouds only")
+        is_idle = self.data.dataset == "demo" and self.data.path
+        require(not is_idle, f"data.dataset is demo, which reads no files, yet the data path is {self.data.path}")
+        require(model.prior.voxels <= 64, "model.prior.voxels must be at most 64")
         require(model.sampler.kappa <= 1, "model.sampler.kappa must be at most 1")
         for key in ("decay_rate", "vae_decay_rate"):
             require(getattr(training, key) <= 1, f"training.{key} must be at most 1")
@@ -202,25 +238,48 @@ class Config:
 
 
 class Latents(NamedTuple):
-    whole: Tensor  # [B, 1, G], the global latent
+    whole: Tensor  # [B, 1, G], the global latent; or [B, P, 4], the primitives' positions and sizes
     points: Tensor  # [B, P, C]
 
 
 class Batch(NamedTuple):
-    points: Tensor  # [B, P, 3], in the data's coordinates
+    points: Tensor  # [B, P, 3], in the data's coordinates; or primitives' tokens [B, P, 4 + C]
     posterior_noise: Latents
     noise: Latents  # for the priors; the global one is [B, draws, G]
     angles: Latents  # the priors' times: [B, draws, 1] and [B, 1, 1]
     it: int
+    condition: Tensor | None = None  # [B, K + 1]; the last number is 1, or else all are 0 and say nothing
 
 
 def open_shapes(data: DataConfig) -> dict[str, list[Cloud]]:
     if data.dataset == "demo":
-        require(data.path is None, f"data.dataset is demo, which reads no files, yet the data path is {data.path}")
         shapes = built_in_clouds(data.demo_shapes, data.categories)
     else:
         shapes = folder_clouds(data.path, data.cache_dir, data.categories)
     return {split: list(map(rescaled, clouds)) for split, clouds in shapes.items()} if data.rescale else shapes
+
+
+def open_meshes(config: Config, vae: "PrimitiveVAE") -> dict[str, list[Cloud]]:
+    count = config.model.primitives.count
+    return primitive_latents.encoded_shapes(config.data, count, vae.encode, vae.state_dict())
+
+
+def conditions_of(clouds: Sequence[Cloud], config: Config) -> Tensor | None:
+    kind = conditions.kind_of(config.model.prior)
+    return F.pad(torch.from_numpy(np.stack([*map(kind.of, clouds)])), (0, 1), value=1) if kind and clouds else None
+
+
+def draw_tokens(cloud: Cloud, config: Config, rng: np.random.Generator, whole: bool = False) -> Tensor:
+    if config.model.vae_checkpoint:
+        return torch.from_numpy(cloud.tokens())[None]
+    return draw_points(cloud, config.data.num_points, rng, whole)
+
+
+def latent_shapes(config: Config) -> tuple[tuple[int, int], tuple[int, int]]:
+    vae, primitives = config.model.vae, config.model.primitives
+    if config.model.vae_checkpoint:
+        return (primitives.count, 4), (primitives.count, primitives.latent_size)
+    return (1, vae.global_size), (config.data.num_points, 3 + vae.point_features)
 
 
 def normal(rngs: Sequence[np.random.Generator], *shape: int) -> Tensor:
@@ -229,11 +288,9 @@ def normal(rngs: Sequence[np.random.Generator], *shape: int) -> Tensor:
 
 
 def add_noise(points: Tensor, config: Config, rngs: Sequence[np.random.Generator], it: int) -> Batch:
-    vae, training, draws = config.model.vae, config.training, config.training.global_draws
-    posterior_noise, noise = (
-        Latents(normal(rngs, count, vae.global_size), normal(rngs, points.shape[1], 3 + vae.point_features))
-        for count in (1, draws)
-    )
+    training, (whole, each) = config.training, latent_shapes(config)
+    draws = 1 if config.model.vae_checkpoint else training.global_draws
+    posterior_noise, noise = (Latents(normal(rngs, n * whole[0], whole[1]), normal(rngs, *each)) for n in (1, draws))
     angles = (
         (mean + deviation * normal(rngs, count, 1)).exp().atan()
         for count, (mean, deviation) in ((draws, training.global_log_noise), (1, training.points_log_noise))
@@ -245,8 +302,11 @@ def make_batch(clouds: Sequence[Cloud], config: Config, slots: range, it: int) -
     """One rank's part of batch `it`."""
     items = [item_at(it * config.training.batch_size + slot, config.seed, (len(clouds),)) for slot in slots]
     rngs = [random_for(config.seed, "train", it, slot) for slot in slots]
-    points = [draw_points(clouds[item], config.data.num_points, rng) for item, rng in zip(items, rngs, strict=True)]
-    return add_noise(torch.cat(points), config, rngs, it)
+    points = [draw_tokens(clouds[item], config, rng) for item, rng in zip(items, rngs, strict=True)]
+    batch = add_noise(torch.cat(points), config, rngs, it)
+    if (condition := conditions_of([clouds[item] for item in items], config)) is not None:
+        condition *= torch.tensor([[rng.random() >= config.training.condition_drop] for rng in rngs])
+    return batch._replace(condition=condition)
 
 
 # ---- Networks --------------------------------------------------------------------------------------------------------
@@ -372,35 +432,137 @@ class VAE(nn.Module):
         return self.outline(whole).view(len(whole), -1, 3)
 
 
+class PrimitiveVAE(nn.Module):
+    """train_vae.py's VAE, between primitives and tokens [P, C]: a cube's centre, its half-width, then its latent."""
+
+    def __init__(self, config: ModelConfig, earlier: dict[str, Any]) -> None:
+        """Takes the copy in an `earlier` checkpoint of this script, or else `model.vae_checkpoint`'s."""
+        super().__init__()
+        import train_vae
+
+        path = Path(config.vae_checkpoint or "").expanduser()
+        if kept := earlier.get("config", {}).get("model", {}).get("primitives", {}).get("vae"):
+            ranks.say(f"using the run's own copy of the VAE, and not {path}")
+            stored = json.loads(kept)
+            weights = {k.removeprefix("vae.network."): v for k, v in earlier["model"].items() if k.startswith("vae.")}
+        else:
+            require(path.is_file(), f"model.vae_checkpoint is {path}, which is no file; train_vae.py writes one")
+            check_format(checkpoint := read_torch_file(path), path)
+            stored, weights = checkpoint["config"], checkpoint["model"]
+            require("num_prims" in stored["data"], f"model.vae_checkpoint is {path}, which train_vae.py did not write")
+        stored = {"data": {key: stored["data"][key] for key in ("num_prims", "incl_srt")}, "model": stored["model"]}
+        theirs = convert(train_vae.Config, stored)
+        self.network, self.grid = train_vae.VAE(theirs), (-1, *[train_vae.LATENT_SIDE] * 3)
+        self.to_patches = partial(train_vae.normalise, incl_srt=theirs.data.incl_srt)
+        self.from_patches = train_vae.denormalise
+        load_state(self.network.requires_grad_(False), weights, path)
+        latent_size = theirs.model.latent_channels * train_vae.LATENT_SIDE**3
+        config.primitives = PrimitivesConfig(theirs.data.num_prims, latent_size, json.dumps(stored))
+
+    def encode(self, primitives: Primitives) -> Tensor:
+        primitives = to_device(primitives, next(self.parameters()).device)
+        latents = torch.cat([self.network.encode(part)[0] for part in self.to_patches(primitives).split(256)])
+        return torch.cat([primitives.srt.roll(-1, 1), latents.flatten(1)], 1)
+
+    def decode(self, tokens: Tensor) -> Primitives:
+        patches = torch.cat([self.network.decode(part.unflatten(1, self.grid)) for part in tokens[:, 4:].split(256)])
+        srt = tokens[:, :4].roll(1, 1)
+        return self.from_patches(patches, srt)._replace(srt=srt)
+
+
+class Hint(NamedTuple):
+    """A condition as the priors read it."""
+
+    code: Tensor  # [B, 1, E]; without conditions, E is 0
+    near: Callable[[Tensor], Tensor] | None = None  # voxels: latent positions [B, P, 3] to the features there
+
+
+class Conditioner(nn.Module):
+    def __init__(self, prior: PriorConfig) -> None:
+        super().__init__()
+        self.kind, self.local_size = conditions.kind_of(prior), 16 * (prior.condition == "voxels")
+        self.code_size = prior.code_size if self.kind else 0
+        if self.local_size:
+            self.convs = nn.Sequential(nn.Conv3d(1, 8, 3, padding=1), nn.SiLU(), nn.Conv3d(8, 16, 3, padding=1))
+            self.box = nn.Buffer(torch.tensor(prior.voxel_box or (0, 0, 0, 1)), persistent=False)
+        if self.kind:
+            self.to_code = mlp((4**3 * self.local_size or self.kind.size) + 1, 2 * self.code_size, self.code_size)
+
+    def forward(self, condition: Tensor | None, like: Tensor, denormalise: Callable[[Tensor], Tensor]) -> Hint:
+        if condition is None:
+            return Hint(like.new_zeros(len(like), 1, 0))
+        if not isinstance(self.kind, conditions.ByVoxels):
+            return Hint(self.to_code(condition)[:, None])
+        grid = self.convs(condition[:, :-1].reshape(-1, 1, *[self.kind.side] * 3)).float()
+
+        def near(positions: Tensor) -> Tensor:
+            places = ((denormalise(positions) - self.box[:3]) / self.box[3]).flip(2)  # grid_sample takes z, y, x
+            return F.grid_sample(grid, places[:, None, None], align_corners=False)[:, :, 0, 0].mT
+
+        pooled = torch.cat([F.adaptive_avg_pool3d(F.silu(grid), 4).flatten(1), condition[:, -1:]], 1)
+        return Hint(self.to_code(pooled)[:, None], near)
+
+
 class Denoiser(nn.Module):
-    """Predicts the velocity of noisy tokens [B, N, C] at `angles` [B, 1 or N, 1], given a condition [B, 1, G]."""
+    """Predicts the velocity of noisy tokens [B, N, C] at `angles` [B, 1 or N, 1], given a condition [B, 1, G].
+
+    What is `known` [B, N, known_size] of each token starts with its position.
+    """
 
     frequencies: Tensor
 
-    def __init__(self, channels: int, width: int, blocks: int, condition_size: int, config: ModelConfig | None) -> None:
+    def __init__(
+        self,
+        channels: int,
+        width: int,
+        blocks: int,
+        condition_size: int,
+        config: ModelConfig | None,
+        known_size: int = 0,
+    ) -> None:
         super().__init__()
         self.register_buffer("frequencies", torch.logspace(-2, 3, 16, base=2), persistent=False)
-        self.network = Network(channels, channels, width, blocks, 32 + condition_size, config)
+        self.network = Network(known_size + channels, channels, width, blocks, 32 + condition_size, config)
         zeroed(self.network.out)
 
-    def forward(self, noisy: Tensor, angles: Tensor, condition: Tensor | None = None) -> Tensor:
+    def forward(
+        self, noisy: Tensor, angles: Tensor, condition: Tensor | None = None, known: Tensor | None = None
+    ) -> Tensor:
         context = waves((angles + 0.02).log(), self.frequencies)
-        return self.network(noisy, context if condition is None else torch.cat([context, condition], 2))
+        if condition is not None:
+            context = torch.cat([context, condition.expand(-1, angles.shape[1], -1)], 2)
+        return self.network(noisy if known is None else torch.cat([known, noisy], 2), context)
 
 
 class Priors(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        vae, prior = config.vae, config.prior
-        self.whole = Denoiser(vae.global_size, prior.global_width, prior.global_blocks, 0, None)
-        self.points = Denoiser(3 + vae.point_features, prior.width, prior.blocks, vae.global_size, config)
+        vae, prior, self.of_primitives = config.vae, config.prior, bool(config.vae_checkpoint)
+        self.conditioner = Conditioner(prior)
+        code, local = self.conditioner.code_size, self.conditioner.local_size
+        if self.of_primitives:
+            self.whole = Denoiser(4, prior.global_width, prior.global_blocks, code, config)
+            self.points = Denoiser(config.primitives.latent_size, prior.width, prior.blocks, code, config, 4)
+        else:
+            self.whole = Denoiser(vae.global_size, prior.global_width, prior.global_blocks, code, None)
+            channels, known = 3 + vae.point_features, local and 3 + local
+            self.points = Denoiser(channels, prior.width, prior.blocks, vae.global_size + code, config, known)
 
-    def forward(self, latents: Latents, batch: Batch) -> Latents:
-        """The errors of both predictions."""
-        whole, points = map(diffuse, latents, batch.noise, batch.angles)
+    def first(self, noisy: Tensor, angles: Tensor, hint: Hint) -> Tensor:
+        return self.whole(noisy, angles, hint.code)
+
+    def second(self, noisy: Tensor, angles: Tensor, hint: Hint, whole: Tensor) -> Tensor:
+        if self.of_primitives:
+            return self.points(noisy, angles, hint.code, whole)
+        known = torch.cat([noisy[..., :3], hint.near(noisy[..., :3])], 2) if hint.near else None
+        return self.points(noisy, angles, torch.cat([whole, hint.code], 2), known)
+
+    def forward(self, latents: Latents, batch: Batch, hint: Hint, whole: Tensor) -> Latents:
+        """The errors of both predictions. The second is given `whole`."""
+        first, second = map(diffuse, latents, batch.noise, batch.angles)
         return Latents(
-            self.whole(whole[0], batch.angles.whole) - whole[1],
-            self.points(points[0], batch.angles.points, latents.whole) - points[1],
+            self.first(first[0], batch.angles.whole, hint) - first[1],
+            self.second(second[0], batch.angles.points, hint, whole) - second[1],
         )
 
 
@@ -420,16 +582,17 @@ class Output(NamedTuple):
     penalty: Tensor | None = None
 
 
-class LION(nn.Module):
-    shift: Tensor
-    scale: Tensor
+class LatentDiffusion(nn.Module):
+    """A VAE, its priors and their moving average. `run` and `decode` are each kind of shape's own."""
 
-    def __init__(self, config: Config) -> None:
+    run: Callable[..., Output]
+    decode: Callable[[Latents], Tensor]  # to clouds [B, points, 3] in the data's coordinates
+
+    def __init__(self, config: Config, vae: Any, shift: Tensor, scale: Tensor) -> None:
         super().__init__()
-        self.vae, self.priors = VAE(config.model), Priors(config.model)
+        self.vae, self.priors = vae, Priors(config.model)
         self.average = copy.deepcopy(self.priors).requires_grad_(False)  # evaluation and sampling use this one
-        self.register_buffer("shift", torch.zeros(3))  # the training set's mean and standard deviation
-        self.register_buffer("scale", torch.ones(()))
+        self.shift, self.scale = nn.Buffer(shift), nn.Buffer(scale)  # the training set's mean and standard deviation
         self.learners: list[nn.Module] = [self.vae]
         self.penalised = config.training.penalty_weight > 0
 
@@ -439,18 +602,51 @@ class LION(nn.Module):
     def denormalise(self, points: Tensor) -> Tensor:
         return points * self.scale + self.shift
 
-    def run(self, batch: Batch, decode: bool, priors: Priors | None) -> Output:
-        points = self.normalise(batch.points)
-        latents, posteriors = self.vae.encode(points, batch.posterior_noise)
-        decoded, outline = (self.vae.decode(latents), self.vae.draw_outline(latents.whole)) if decode else (None, None)
-        errors = priors(Latents(*(x.detach() for x in latents)), batch) if priors else None
-        return Output(points, decoded, outline, posteriors, errors)
+    def errors(self, priors: Priors, latents: Latents, batch: Batch, whole: Tensor) -> Latents:
+        return priors(latents, batch, priors.conditioner(batch.condition, whole, self.denormalise), whole)
 
     def forward(self, batch: Batch) -> Output:
         output = self.run(batch, self.vae in self.learners, self.priors if self.priors in self.learners else None)
         if self.penalised:
             return output._replace(penalty=torch.stack([weight_penalty(part) for part in self.learners]).sum())
         return output
+
+
+class LION(LatentDiffusion):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config, VAE(config.model), torch.zeros(3), torch.ones(()))
+
+    def run(self, batch: Batch, decode: bool, priors: Priors | None) -> Output:
+        points = self.normalise(batch.points)
+        latents, posteriors = self.vae.encode(points, batch.posterior_noise)
+        decoded, outline = (self.vae.decode(latents), self.vae.draw_outline(latents.whole)) if decode else (None, None)
+        latents = Latents(*(x.detach() for x in latents))
+        errors = self.errors(priors, latents, batch, latents.whole) if priors else None
+        return Output(points, decoded, outline, posteriors, errors)
+
+    def decode(self, latents: Latents) -> Tensor:
+        return self.denormalise(self.vae.decode(latents))
+
+
+class PrimitiveDiffusion(LatentDiffusion):
+    def __init__(self, config: Config, vae: PrimitiveVAE) -> None:
+        channels, self.num_points = 4 + config.model.primitives.latent_size, config.data.num_points
+        super().__init__(config, vae, torch.zeros(channels), torch.ones(channels))
+
+    def run(self, batch: Batch, decode: bool, priors: Priors | None) -> Output:
+        tokens = self.normalise(batch.points)
+        latents = Latents(tokens[..., :4], tokens[..., 4:])
+        places = latents.whole + 0.03 * batch.posterior_noise.whole  # the first prior's will be no more exact
+        return Output(tokens, None, None, [], self.errors(priors, latents, batch, places) if priors else None)
+
+    def primitives(self, *parts: Tensor) -> Primitives:
+        """Of one shape's normalised tokens [P, C], or of their parts."""
+        return self.vae.decode(self.denormalise(torch.cat(parts, 1).to(self.scale.device)))
+
+    def decode(self, latents: Latents) -> Tensor:
+        shapes = map(self.primitives, *latents)
+        with torch.autocast(self.scale.device.type, enabled=False):
+            return torch.from_numpy(np.stack([primitive_latents.surface_points(x, self.num_points) for x in shapes]))
 
 
 def outline_error(outline: Tensor, points: Tensor) -> Tensor:
@@ -480,7 +676,7 @@ def compute_loss(output: Output, batch: Batch, training: TrainingConfig) -> dict
     return {"loss": loss} | {name: term for name, (_, term) in terms.items()}
 
 
-def make_optimizer(model: LION, training: TrainingConfig) -> Optimizer:
+def make_optimizer(model: LatentDiffusion, training: TrainingConfig) -> Optimizer:
     """Four groups: the VAE's other weights and its hidden matrices, then the priors'."""
     groups: list[dict[str, Any]] = []
     for part in (model.vae, model.priors):
@@ -500,19 +696,19 @@ def stage_of(it: int, training: TrainingConfig) -> int:
     return 1 if it < training.vae_steps else 2
 
 
-def begin_stage(model: LION, optimizer: Optimizer, training: TrainingConfig, stage: int) -> None:
+def begin_stage(model: LatentDiffusion, optimizer: Optimizer, training: TrainingConfig, stage: int) -> None:
     """Choose the parts that learn. Wrap the model after this: DDP waits for exactly their gradients."""
     factors = {model.vae: 1 if stage == 1 else training.joint_vae_lr / training.lr, model.priors: stage - 1}
     model.learners = [part for part, factor in factors.items() if factor]
     for part, factor in factors.items():
         part.requires_grad_(factor > 0)
         own = set(part.parameters())
-        for group in (group for group in optimizer.param_groups if group["params"][0] in own):
+        for group in (group for group in optimizer.param_groups if own.issuperset(group["params"])):
             group["lr_factor"] = factor
 
 
 @torch.no_grad()
-def update_average(model: LION, training: TrainingConfig, it: int) -> None:
+def update_average(model: LatentDiffusion, training: TrainingConfig, it: int) -> None:
     """Until the decay reaches `ema_decay`, the average spans about the last tenth of stage two."""
     done = it - training.vae_steps
     decay = min(training.ema_decay, done / (done + 10))
@@ -565,27 +761,41 @@ class Samples(NamedTuple):
 
 
 @torch.no_grad()
-def sample_batch(model: LION, config: Config, first: int) -> Samples:
-    """Samples `first` onwards. Each has its own generator, and a batch is always full, so none depends on another."""
-    vae, sampler, device = config.model.vae, config.model.sampler, model.scale.device
-    rngs = [random_for(config.seed, "sample", first + i) for i in range(sampler.batch_size)]
+def sample_batch(model: LatentDiffusion, config: Config, first: int, wishes: Tensor | None = None) -> Samples:
+    """Samples `first` onwards. Each has its own generator, and a batch is always full, so none depends on another.
 
-    def run(prior: Denoiser, shape: tuple[int, int], condition: Tensor | None) -> tuple[Tensor, Tensor]:
+    The samples take turns at the conditions in `wishes` [N, K + 1].
+    """
+    sampler, priors, device = config.model.sampler, model.average, model.scale.device
+    numbers, kind = torch.arange(first, first + sampler.batch_size), priors.conditioner.kind
+    rngs = [random_for(config.seed, "sample", i) for i in numbers.tolist()]
+    nothing = torch.zeros(len(rngs), kind.size + 1, device=device) if kind else None
+    weighted = [(1.0, nothing)]  # Ho and Salimans 2022, eq. 6
+    if wishes is not None:
+        weighted = [(sampler.guidance, wishes[numbers % len(wishes)].to(device)), (1 - sampler.guidance, nothing)]
+
+    def run(prior: Callable, shape: tuple[int, int], *given: Tensor) -> tuple[Tensor, Tensor]:
         def velocity(x: Tensor, angles: Tensor) -> Tensor:
-            return torch.zeros_like(x) if signals.received else prior(x, angles, condition)
+            terms = (weight * prior(x, angles, hint, *given) for weight, hint in hints if not signals.received)
+            return sum(terms, torch.zeros_like(x))
 
         return run_sampler(velocity, lambda: normal(rngs, *shape).to(device), sampler)
 
     with autocast(config.training, device):
-        whole, few = run(model.average.whole, (1, vae.global_size), None)
-        points, more = run(model.average.points, (config.data.num_points, 3 + vae.point_features), whole)
-        return Samples(model.denormalise(model.vae.decode(Latents(whole, points))), whole, points, few + more)
+        like, (whole_shape, points_shape) = model.scale.new_zeros(len(rngs)), latent_shapes(config)
+        hints = [(weight, priors.conditioner(wish, like, model.denormalise)) for weight, wish in weighted if weight]
+        whole, few = run(priors.first, whole_shape)
+        points, more = run(priors.second, points_shape, whole)
+        return Samples(model.decode(Latents(whole, points)), whole, points, (few + more) * len(hints))
 
 
-def generate(model: LION, config: Config, count: int) -> tuple[Samples, dict[str, float]] | None:
+def generate(
+    model: LatentDiffusion, config: Config, count: int, wishes: Tensor | None = None
+) -> tuple[Samples, dict[str, float]] | None:
     """The first `count` samples, on the CPU, and the sampler's report; None if the job must stop. All ranks call."""
     began, firsts = time.perf_counter(), range(0, count, config.model.sampler.batch_size)
-    mine = {i: [x.cpu() for x in sample_batch(model, config, i)] for i in until_stopped(iter(ranks.my_share(firsts)))}
+    share = until_stopped(iter(ranks.my_share(firsts)))
+    mine = {first: [x.cpu() for x in sample_batch(model, config, first, wishes)] for first in share}
     if signals.stop_requested():
         return None
     batches = {first: batch for part in ranks.gather(mine) for first, batch in part.items()}
@@ -600,21 +810,24 @@ def generate(model: LION, config: Config, count: int) -> tuple[Samples, dict[str
 
 
 @torch.no_grad()
-def reconstruct(model: LION, cloud: Cloud, config: Config, stage: int, whole: bool = False) -> Iterator[tuple]:
+def reconstruct(
+    model: LatentDiffusion, cloud: Cloud, config: Config, stage: int, whole: bool = False
+) -> Iterator[tuple]:
     """A batch and its output for each piece of a cloud, with fixed noise and the KL ramp at its end."""
     rng = random_for("fixed", cloud.mark)
-    for piece in draw_points(cloud, config.data.num_points, rng, whole).split(1):
-        batch = to_device(add_noise(piece, config, [rng], config.training.kl_ramp_steps), model.scale.device)
+    for piece in draw_tokens(cloud, config, rng, whole).split(1):
+        batch = add_noise(piece, config, [rng], config.training.kl_ramp_steps)
+        batch = to_device(batch._replace(condition=conditions_of([cloud], config)), model.scale.device)
         with autocast(config.training, model.scale.device):
             output = model.run(batch, decode=True, priors=model.average if stage == 2 else None)
         yield batch, output
 
 
-def score_cloud(model: LION, cloud: Cloud, config: Config, stage: int, full_scale: bool) -> dict[str, float]:
+def score_cloud(model: LatentDiffusion, cloud: Cloud, config: Config, stage: int, full_scale: bool) -> dict[str, float]:
     """The losses, and the reconstruction's Chamfer distance in the data's coordinates."""
     rows = []
     for batch, output in until_stopped(reconstruct(model, cloud, config, stage, full_scale)):
-        row = {"chamfer": chamfer(batch.points[0], model.denormalise(output.decoded))}
+        row = {"chamfer": chamfer(batch.points[0], model.denormalise(output.decoded))} if output.posteriors else {}
         rows.append({key: x.item() for key, x in (row | compute_loss(output, batch, config.training)).items()})
     return mean_of(rows)
 
@@ -624,42 +837,78 @@ def mean_of(rows: list[dict[str, float]]) -> dict[str, float]:
 
 
 def evaluate(
-    model: LION, held_out: list[Cloud], judge: Callable[[], Judge], config: Config, stage: int, full_scale: bool
+    model: LatentDiffusion,
+    held_out: list[Cloud],
+    judge: Callable[[], Judge],
+    config: Config,
+    stage: int,
+    full_scale: bool,
 ) -> dict[str, float]:
     """Reconstruction and, in stage two, the scores of as many samples as there are held-out shapes."""
     mine = until_stopped(iter(ranks.my_share(held_out)))
     scores = ranks.mean_across_ranks([score_cloud(model, cloud, config, stage, full_scale) for cloud in mine])
-    if stage == 1 or not held_out or not (drawn := generate(model, config, len(held_out) * config.training.eval_draws)):
+    wishes, count = conditions_of(held_out, config), len(held_out) * config.training.eval_draws
+    if stage == 1 or not held_out or not (drawn := generate(model, config, count, wishes)):
         return scores
     samples, report = drawn
-    draws = [judge().score(clouds) for clouds in samples.clouds.split(len(held_out))]
+    draws = [judge().score(clouds, wishes is not None) for clouds in samples.clouds.split(len(held_out))]
     return mean_of(draws) | judge().real | scores | report
 
 
-def visualize(model: LION, clouds: list[Cloud], config: Config, max_eval: int | None) -> Image | None:
+def visualize(model: LatentDiffusion, clouds: list[Cloud], config: Config, max_eval: int | None) -> Image | None:
     if ranks.rank() > 0 or not clouds or signals.received:
         return None
     outputs = [next(reconstruct(model, cloud, config, stage=1))[1] for cloud in clouds[: min(max_eval or 8, 8)]]
-    groups = [{"input": x.points[0], "reconstructed": x.decoded[0], "outline": x.outline[0]} for x in outputs]
+    groups = [draw_real(model, output, config) for output in outputs]
     return sheet(groups, config.training.picture_size, config.data.up)
 
 
-def visualize_samples(model: LION, config: Config, max_eval: int | None) -> Image | None:
-    if not (drawn := generate(model, config, min(max_eval or 16, 16))) or ranks.rank() > 0:
+def draw_real(model: LatentDiffusion, output: Any, config: Config) -> dict[str, Tensor]:
+    if isinstance(model, PrimitiveDiffusion):
+        primitives = model.primitives(output.points[0])
+        return {"reconstructed": primitive_pictures.render(primitives, config.training.picture_size).colour}
+    return {"input": output.points[0], "reconstructed": output.decoded[0], "outline": output.outline[0]}
+
+
+def draw_samples(
+    model: LatentDiffusion, samples: Samples, wishes: Tensor | None, config: Config, latents: bool
+) -> Image:
+    """Each sample beside its condition or, if it has none, perhaps beside its latent points."""
+    groups, kind, size = [], model.priors.conditioner.kind, config.training.picture_size
+    for i, (shape, whole, points) in enumerate(zip(samples.clouds[:64], samples.whole, samples.points, strict=False)):
+        if isinstance(model, PrimitiveDiffusion):
+            shape, points = primitive_pictures.render(model.primitives(whole, points), size).colour, whole
+        if kind and wishes is not None:
+            groups.append(kind.show(wishes[i % len(wishes), :-1]) | {f"sample {i}": shape})
+        else:
+            groups.append({f"sample {i}": shape} | ({"latent points": points[:, :3]} if latents else {}))
+    return sheet(groups, size, config.data.up)
+
+
+def visualize_samples(
+    model: LatentDiffusion, clouds: list[Cloud], config: Config, max_eval: int | None
+) -> Image | None:
+    wishes = conditions_of(clouds[:16], config)
+    if not (drawn := generate(model, config, min(max_eval or 16, 16), wishes)) or ranks.rank() > 0:
         return None
-    pairs = enumerate(zip(drawn[0].clouds, drawn[0].points[..., :3], strict=True))
-    groups = [{f"sample {i}": cloud, "latent points": latent} for i, (cloud, latent) in pairs]
-    return sheet(groups, config.training.picture_size, config.data.up)
+    return draw_samples(model, drawn[0], wishes, config, latents=True)
 
 
-def export_samples(model: LION, config: Config, count: int, folder: Path) -> None:
+def export_samples(model: LatentDiffusion, config: Config, count: int, folder: Path, wish: str | None = None) -> None:
     """The networks treat all points alike, and each starts from its own noise, so their order is random."""
-    samples, report = generate(model, config, count) or sys.exit(1)
-    require(samples.clouds.isfinite().all(), "some samples are not finite; lower model.sampler.temperature")
+    kind, wishes = model.priors.conditioner.kind, None
+    require(kind or wish is None, "--condition needs a model that was trained with model.prior.condition")
+    if kind and wish is not None:
+        wishes = F.pad(torch.from_numpy(kind.read(wish))[None], (0, 1), value=1)
+    samples, report = generate(model, config, count, wishes) or sys.exit(1)
+    is_finite = all(part.isfinite().all() for part in samples)
+    require(is_finite, "some samples are not finite; lower model.sampler.temperature")
     if ranks.rank() == 0:
-        write_samples(folder, samples.clouds.numpy())
-        groups = [{f"sample {i}": cloud} for i, cloud in enumerate(samples.clouds[:64])]
-        pictures.save_picture(folder / "samples.png", sheet(groups, config.training.picture_size, config.data.up))
+        if isinstance(model, PrimitiveDiffusion):
+            primitive_latents.write_meshes(folder, map(model.primitives, samples.whole, samples.points))
+        else:
+            write_samples(folder, samples.clouds.numpy())
+        pictures.save_picture(folder / "samples.png", draw_samples(model, samples, wishes, config, latents=False))
     ranks.say(f"wrote {count:,} samples to {folder}\n{json.dumps(report)}")
 
 
@@ -687,12 +936,14 @@ def parse_args() -> argparse.Namespace:
     add("--rtpt", metavar="INITIALS", help="show time left and best score in the process title")
     add("--speed_test", type=int, nargs="?", const=1, metavar="N", help="time steps with the batch divided by N")
     add("--sample", type=int, metavar="N", help="write N new shapes into samples/ and exit")
+    add("--condition", metavar="X", help="what to sample: a class, a voxel grid or a shape, or an embedding's .npy")
     overrides, rest = split_overrides(sys.argv[1:])
     args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
     for flag, least in (("--seed", 0), ("--exit-after", 0), ("--max-eval", 1), ("--speed_test", 1)):
         value = getattr(args, flag[2:].replace("-", "_"))
         require(value is None or value >= least, f"{flag} must be at least {least}")
     require(args.sample is None or args.sample >= 1, "--sample must be at least 1")
+    require(args.condition is None or args.sample, "--condition needs --sample N")
     return args
 
 
@@ -770,7 +1021,9 @@ def train_step(
     return values if finite else None
 
 
-def stage_step(model: LION, optimizer: Optimizer, scaler: GradScaler, config: Config, stage: int) -> Callable:
+def stage_step(
+    model: LatentDiffusion, optimizer: Optimizer, scaler: GradScaler, config: Config, stage: int
+) -> Callable:
     """`train_step` as a function of (batch, it, mark), set up for one stage."""
     begin_stage(model, optimizer, config.training, stage)
     wrapped = wrap_model(model, config.training, model.scale.device)
@@ -815,14 +1068,30 @@ def due(it: int, every: int) -> bool:
     return every > 0 and it > 0 and it % every == 0
 
 
+def build(config: Config, args: argparse.Namespace, folder: Path, device: torch.device) -> tuple[LatentDiffusion, dict]:
+    """The model and the data. What shapes the model is taken from a run's checkpoint, so sampling needs no data."""
+    is_new = not (args.eval_only or args.sample or (folder / "model.pt").exists())
+    path = args.checkpoint if args.checkpoint and (is_new or args.eval_only or args.sample) else folder / "model.pt"
+    prior, earlier, shapes = config.model.prior, {}, {}
+    if config.model.vae_checkpoint or prior.condition != "none":
+        earlier = ranks.on_first_rank(partial(peek, path))
+    vae = PrimitiveVAE(config.model, earlier).to(device) if config.model.vae_checkpoint else None
+    if args.eval_only or not args.sample:
+        shapes = open_meshes(config, vae) if vae else open_shapes(config.data)
+    known = {} if is_new or not earlier else earlier["config"]["model"].get("prior", {})
+    conditions.complete(prior, known, [cloud for part in shapes.values() for cloud in part])
+    torch.manual_seed(seed_from(config.seed, "weights"))
+    return (PrimitiveDiffusion(config, vae) if vae else LION(config)).to(device), shapes
+
+
 def main() -> None:
     args = parse_args()
     config = load_config(Config, args.config, args.overrides, args.datapath, args.seed)
     training, split = config.training, "test" if args.test else "val"
     folder = run_folder(args.config, args.outdir, None if args.checkpoint and args.sample else args.seed)
     device = init_ddp()
-    torch.manual_seed(seed_from(config.seed, "weights"))
-    model = LION(config).to(device)
+    model, shapes = build(config, args, folder, device)
+    statistics = primitive_latents.measure_tokens if config.model.vae_checkpoint else measure
     describe_model(model, args.print_model)
     if args.eval_only or args.sample:
         path = args.checkpoint or folder / "model.pt"
@@ -832,11 +1101,10 @@ def main() -> None:
             ranks.warn(f"{path} was trained on {points} points, and data.num_points is {config.data.num_points}")
     if args.sample:
         require(stage == 2, f"{path} holds only a VAE; train past training.vae_steps before you sample")
-        export_samples(model, config, args.sample, folder / "samples")
+        export_samples(model, config, args.sample, folder / "samples", args.condition)
         if not args.eval_only:
             return
 
-    shapes = open_shapes(config.data)
     train_set, held_out = shapes["train"], shapes[split]
     counts = ", ".join(f"{len(part):,} {name}" for name, part in shapes.items())
     ranks.say(f"data: {counts} shapes")
@@ -846,7 +1114,9 @@ def main() -> None:
         ranks.warn(too_few)
     limit = args.max_eval or (None if args.full_scale else config.data.eval_shapes)
     scored = [held_out[i] for i in evenly_spaced(len(held_out), limit)]
-    judge = cache(partial(Judge, train_set, scored, config.data.num_points, training.distances, device))
+    most = config.data.eval_shapes if config.model.vae_checkpoint else None  # a mesh's surface takes a while to find
+    seen = [train_set[i] for i in evenly_spaced(len(train_set), most)]
+    judge = cache(partial(Judge, seen, scored, config.data.num_points, training.distances, device))
     if args.eval_only:
         scores = evaluate(model, scored, judge, config, stage, args.full_scale)
         ranks.say(json_row(stored["it"], stored["t"], split, scores))
@@ -858,7 +1128,7 @@ def main() -> None:
     optimizer = make_optimizer(model, training)
     scaler = GradScaler(device.type, enabled=autocast(training, device).fast_dtype == torch.float16)
     if args.speed_test:  # of the first stage, which is stage two if training.vae_steps is 0
-        model.shift[:], model.scale[()] = measure(train_set[:100])
+        model.shift[:], model.scale[...] = statistics(train_set[:100])
         step = stage_step(model, optimizer, scaler, config, stage_of(0, training))
         speed_test(step, prefetch(batch_at, range(10**9), training.num_workers, device), training, device, folder)
         return
@@ -873,8 +1143,8 @@ def main() -> None:
     if args.checkpoint and not run.resumed:
         load_weights(model, args.checkpoint, config, spare=("model.prior.", ("priors.", "average.")))
     elif not run.resumed:
-        model.shift[:], model.scale[()] = ranks.on_first_rank(partial(measure, train_set))
-        if not training.vae_steps and not training.joint_vae_lr:
+        model.shift[:], model.scale[...] = ranks.on_first_rank(partial(statistics, train_set))
+        if not (training.vae_steps or training.joint_vae_lr or config.model.vae_checkpoint):
             ranks.warn("training.vae_steps is 0 and no --checkpoint brings a VAE, so the VAE stays untrained")
     start, end = run.it, max(run.it, training.max_it if args.exit_after is None else args.exit_after)
     log = Log(run, end)
@@ -914,7 +1184,7 @@ def main() -> None:
                 run.save_if_best(scores if split == "val" else {}, args.max_eval)
                 log.scores(split, scores)
         if draw and not stop:
-            log.picture("samples", visualize_samples(model, config, args.max_eval) if stage == 2 else None)
+            log.picture("samples", visualize_samples(model, scored, config, args.max_eval) if stage == 2 else None)
             log.picture(split, visualize(model, held_out, config, args.max_eval))
             log.picture("train", visualize(model, train_set, config, args.max_eval))
         if stop or ((validate or draw) and signals.stop_requested()):

@@ -448,7 +448,7 @@ class SweepDecoder(nn.Module):
         super().__init__()
         self.args = args = config.args
         D, S = args.sweep_depths, args.patch_size**2
-        self.depths = nn.Buffer(torch.logspace(*np.log10(args.sweep_range), D), persistent=False)
+        self.depths = nn.Buffer(torch.tensor(np.geomspace(*args.sweep_range, D)).float(), persistent=False)
         self.lift, self.match = nn.Linear(plane_sweep.FEATURES, width), nn.Linear(width, width, bias=False)
         self.from_ray, self.from_sweep = nn.Linear(6, args.dim), nn.Linear(D * width, args.dim)
         self.blocks = nn.ModuleList(Block(config, args.dim) for _ in range(args.decoder_blocks))

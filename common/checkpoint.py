@@ -3,6 +3,7 @@
 import io
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,14 @@ def check_format(checkpoint: Any, path: Path) -> None:
         version <= FORMAT_VERSION,
         f"{path} has format_version {version}, and this code reads up to {FORMAT_VERSION}; update the code",
     )
+
+
+def peek(path: Path) -> dict[str, Any]:
+    """A checkpoint's config and weights, or nothing. What is wrong with the file is told when it is loaded."""
+    with suppress(UserError):
+        check_format(checkpoint := read_torch_file(path), path)
+        return {"config": checkpoint["config"], "model": checkpoint["model"]}
+    return {}
 
 
 def load_state(model: nn.Module, state: dict[str, torch.Tensor], path: Path) -> None:

@@ -25,6 +25,7 @@ class Judge:
     ) -> None:
         self.read_train, self.train_size = partial(fixed_points, train_set, size, device), len(train_set)
         self.references = fixed_points(held_out, size, device, range(len(held_out)))
+        self.categories = np.array([cloud.category for cloud in held_out])
         self.distances = {"": DISTANCES["cd"]} | {f"_{name}": DISTANCES[name] for name in more}
         self.among = {suffix: within(distance, self.references) for suffix, distance in self.distances.items()}
         self.gap = mean_nearest(self.references, self.read_train, self.train_size)
@@ -39,7 +40,14 @@ class Judge:
             scores |= {key + suffix: value for key, value in set_scores(*matrices).items()}
         return scores
 
-    def score(self, samples: Tensor) -> dict[str, float]:
+    def score(self, samples: Tensor, conditioned: bool = False) -> dict[str, float]:
         samples = samples.to(self.references.device)
         gap = mean_nearest(samples, self.read_train, self.train_size)
-        return self._compare(samples) | {"novelty": gap / self.gap if self.gap else math.nan}
+        scores = self._compare(samples) | {"novelty": gap / self.gap if self.gap else math.nan}
+        return scores | self._obedience(samples) if conditioned else scores
+
+    def _obedience(self, samples: Tensor) -> dict[str, float]:
+        """For samples made to the references' conditions, in order."""
+        distances = between(DISTANCES["cd"], self.references, samples).cpu()
+        same_class = self.categories[distances.argmin(0).numpy()] == self.categories
+        return {"chamfer_to_source": distances.diagonal().mean().item(), "same_class": float(same_class.mean())}

@@ -38,8 +38,14 @@ def draw_cloud(points: Tensor, size: int, up: str = "y") -> Tensor:
     return image.view(size, size, 3)
 
 
+def _tile(content: Tensor, size: int, up: str) -> Tensor:
+    if content.ndim == 2:
+        return draw_cloud(content, size, up)
+    return F.interpolate(content.cpu().permute(2, 0, 1)[None], (size, size))[0].permute(1, 2, 0)
+
+
 def sheet(groups: Sequence[dict[str, Tensor]], size: int, up: str, columns: int = 8) -> Image:
-    """Labelled clouds, with each group's side by side."""
-    tiles = [(label, draw_cloud(cloud, size, up)) for group in groups for label, cloud in group.items()]
+    """Labelled clouds [P, 3] or images [H, W, 3], with each group's side by side."""
+    tiles = [(label, _tile(content, size, up)) for group in groups for label, content in group.items()]
     across = columns - columns % len(groups[0])
     return grid([tiles[i : i + across] for i in range(0, len(tiles), across)])

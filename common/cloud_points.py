@@ -41,7 +41,7 @@ def measure(clouds: Sequence[Cloud]) -> tuple[Tensor, Tensor]:
     """The mean [3] of the clouds' points, and one standard deviation for all axes. Every cloud counts the same."""
     every = (cloud.load().astype(float) for cloud in clouds)
     means, variances = map(np.array, zip(*((points.mean(0), points.var(0)) for points in every), strict=True))
-    for index in np.flatnonzero(np.abs(means).max(1) * variances.any(1) > 1e5 * np.sqrt(variances.max(1))):
+    for index in np.flatnonzero(np.abs(means).max(1) * variances.any(1) > 1e5 * np.sqrt(variances.max(1))).tolist():
         require(False, f"{clouds[index].name} is too far from the origin for single precision; set data.rescale=true")
     deviation = math.sqrt((variances.mean(0) + means.var(0)).mean())
     require(deviation > 0, "all points of the training shapes are the same")

@@ -39,14 +39,20 @@ SYNSETS = {  # of the ShapeNet categories that papers use
 }
 
 
+def _nothing() -> np.ndarray:
+    return np.zeros(0, np.float32)
+
+
 class Cloud(NamedTuple):
     name: str
     mark: str  # the same wherever the file lies
     category: str
     load: Callable[[], np.ndarray]  # [points, 3]
+    embedding: Callable[[], np.ndarray] = _nothing
+    tokens: Callable[[], np.ndarray] = _nothing  # [primitives, channels], for a mesh that a VAE has encoded
 
 
-def _chosen(wanted: Sequence[str], known: set[str]) -> set[str]:
+def chosen_categories(wanted: Sequence[str], known: set[str]) -> set[str]:
     names = {name: name if name in known else SYNSETS.get(name, name) for name in wanted}
     for name in (name for name in names if names[name] not in known):
         nearest = ", ".join(difflib.get_close_matches(name, known - {""}, n=20, cutoff=0)) or "none"
@@ -60,12 +66,20 @@ def _built_in(split: str, index: int) -> np.ndarray:
     return demo_shapes.shape_surface(parts, 2048, random_for("surface", split, index)).astype(np.float32)
 
 
+def built_in_embedding(name: str) -> np.ndarray:
+    """A stand-in for an image model's features: a vector for the family, plus noise of the shape's own."""
+    return random_for("family", name.split("/")[0]).normal(size=16) + random_for("own", name).normal(0, 0.5, 16)
+
+
 def built_in_clouds(count: int, categories: Sequence[str]) -> dict[str, list[Cloud]]:
     """`count` shapes for training and a few more to hold out, less those of other categories."""
-    families, found = _chosen(categories, set(demo_shapes.FAMILIES)), {}
+    families, found = chosen_categories(categories, set(demo_shapes.FAMILIES)), {}
     for split in SPLITS:
         names = enumerate(demo_shapes.shape_names(split, count))
-        every = [Cloud(name, name, name.split("/")[0], partial(_built_in, split, index)) for index, name in names]
+        every = [
+            Cloud(name, name, name.split("/")[0], partial(_built_in, split, index), partial(built_in_embedding, name))
+            for index, name in names
+        ]
         found[split] = [cloud for cloud in every if cloud.category in families]
     return found
 
@@ -89,7 +103,7 @@ def _mapped(file: str) -> np.ndarray:
         return clouds.map_npy(Path(file))
 
 
-def _labels(name: Path) -> tuple[str, str]:
+def folder_labels(name: Path) -> tuple[str, str]:
     """The category and the split that a file's folders name, or empty strings."""
     folders = name.parent.parts
     splits = [SPLIT_FOLDERS[folder.lower()] for folder in folders if folder.lower() in SPLIT_FOLDERS]
@@ -104,9 +118,10 @@ def folder_clouds(path: str | None, cache_dir: str, categories: Sequence[str]) -
     """
     root = data_folder(path, "PointFlow's ShapeNetCore.v2.PC15k will do, or any folder of point clouds or meshes")
     sources = ranks.on_first_rank(partial(find_files, root, clouds.SUFFIXES))
+    sources = [source for source in sources if not source.name.endswith(clouds.EMBEDDING)]
     require(sources, f"{root} holds no point clouds or meshes ({' '.join(clouds.SUFFIXES)})")
-    labels = {source: _labels(source.relative_to(root)) for source in sources}
-    chosen = _chosen(categories, {category for category, _ in labels.values()})
+    labels = {source: folder_labels(source.relative_to(root)) for source in sources}
+    chosen = chosen_categories(categories, {category for category, _ in labels.values()})
     labels = {source: label for source, label in labels.items() if label[0] in chosen}
     cache, named = Path(cache_dir).expanduser().resolve(), {split for _, split in labels.values()}
     ready = prepare(Recipe(cache, f"points {MESH_POINTS}", partial(_convert, cache)), root, list(labels))
@@ -115,5 +130,6 @@ def folder_clouds(path: str | None, cache_dir: str, categories: Sequence[str]) -
         (category, split), drawn = labels[source], split_of(digest)
         if not split or (split == "train" and drawn not in named):
             split = drawn
-        found[split].append(Cloud(str(source.relative_to(root)), digest, category, partial(_mapped, file)))
+        readers = partial(_mapped, file), partial(clouds.embedding_beside, source)
+        found[split].append(Cloud(str(source.relative_to(root)), digest, category, *readers))
     return found

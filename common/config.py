@@ -20,7 +20,7 @@ def split_overrides(words: Sequence[str]) -> tuple[list[str], list[str]]:
     overrides: list[str] = []
     rest: list[str] = []
     for before, word in pairwise(["", *words]):
-        takes_text = before in ("--outdir", "--checkpoint")  # `--outdir lr=0.1` names a folder
+        takes_text = before in ("--outdir", "--checkpoint", "--condition")  # `--outdir lr=0.1` names a folder
         (overrides if re.match(r"[A-Za-z_][\w.]*=", word) and not takes_text else rest).append(word)
     return overrides, rest
 

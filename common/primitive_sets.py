@@ -23,6 +23,7 @@ class Shape(NamedTuple):
     mark: str  # the same wherever the file lies
     size: int  # in primitives
     load: Callable[[], tuple[Primitives, list[float]]]  # in half precision, with the scale and shift back to the source
+    content: str = ""  # changes whenever the primitives do
 
 
 class Shapes(list[Shape]):
@@ -56,11 +57,12 @@ def _built_in(split: str, index: int, count: int) -> tuple[Primitives, list[floa
 def built_in_shapes(shapes: int, count: int) -> dict[str, Shapes]:
     """`shapes` for training and a few more to hold out, of `count` primitives each."""
 
-    def shapes_of(split: str) -> Shapes:
-        names = enumerate(demo_shapes.shape_names(split, shapes))
-        return Shapes([Shape(name, name, count, partial(_built_in, split, index, count)) for index, name in names])
+    def shape(split: str, index: int, name: str) -> Shape:
+        parts = np.concatenate([np.hstack(part) for part in demo_shapes.demo_shape(split, index)[1]])
+        return Shape(name, name, count, partial(_built_in, split, index, count), f"{count} {parts.tolist()}")
 
-    return {split: shapes_of(split) for split in SPLITS}
+    names = {split: enumerate(demo_shapes.shape_names(split, shapes)) for split in SPLITS}
+    return {split: Shapes([shape(split, index, name) for index, name in names[split]]) for split in SPLITS}
 
 
 def folder_shapes(path: str | None, cache_dir: str, count: int) -> dict[str, Shapes]:
@@ -69,5 +71,6 @@ def folder_shapes(path: str | None, cache_dir: str, count: int) -> dict[str, Sha
     fits = fit_folder(root, Path(cache_dir).expanduser().resolve(), count)
     found: dict[str, list[Shape]] = {split: [] for split in SPLITS}
     for name, fit in sorted(fits.items(), key=lambda item: item[1]):
-        found[split_of(fit.digest)].append(Shape(name, fit.digest, fit.size, partial(_mapped, fit.file)))
+        content = f"{fit.digest} {Path(fit.file).name}"
+        found[split_of(fit.digest)].append(Shape(name, fit.digest, fit.size, partial(_mapped, fit.file), content))
     return {split: Shapes(shapes) for split, shapes in found.items()}

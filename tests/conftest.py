@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.jobs import SCRIPTS, Job
+from tests.jobs import MODES, SCRIPTS, Job
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
@@ -24,7 +24,7 @@ def pytest_runtest_setup(item):
     torch.manual_seed(0)
 
 
-@pytest.fixture(scope="session", params=SCRIPTS)
+@pytest.fixture(scope="session", params=SCRIPTS + MODES)
 def finished(request, tmp_path_factory):
     """An unbroken run of 12 steps. Tests leave it as it is."""
     job = Job(request.param, tmp_path_factory.mktemp(request.param) / "run")

@@ -13,6 +13,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests/fixtures"
 SCRIPTS = ["srt", "nerf", "vae", "prior"]
+MODES = ["prior_voxels", "prior_primitives"]  # more configs of a script
 FOREVER = ("training.max_it=1e9",)
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 ONE_NODE = ["--standalone", "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"]
@@ -26,7 +27,7 @@ class Job:
 
     def __init__(self, name, folder, script=None, config=None):
         self.name, self.folder = name, Path(folder)
-        self.script = script or ROOT / f"train_{name}.py"
+        self.script = script or ROOT / f"train_{name.split('_')[0]}.py"
         self.config = config or ROOT / f"tests/configs/{name}.yaml"
 
     def altered(self, code):
@@ -39,6 +40,8 @@ class Job:
     def start(self, *words, ranks=0, torchrun=ONE_NODE, env=None, **options):
         launcher = [*TORCHRUN, *torchrun, f"--nproc-per-node={ranks}"] if ranks else [sys.executable]
         command = [*launcher, self.script, self.config, "--outdir", self.folder, *words]
+        if self.name == "prior_primitives" and not (link := self.folder.parent / "tiny_vae.pt").exists():
+            link.symlink_to(FIXTURES / "format_1/vae/model.pt")
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.folder.parent} | options
         return subprocess.Popen([*map(str, command)], text=True, env=os.environ | ENVIRONMENT | (env or {}), **options)
 

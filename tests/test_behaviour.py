@@ -22,7 +22,7 @@ def test_a_run_keeps_its_cadence(finished):
     pictures = sorted(path.name for path in (finished.folder / "vis").glob("[tv]*"))
     assert pictures == [f"{split}_{it:07d}.png" for split in ("train", "val") for it in (8, 12)]
     checkpoint = finished.checkpoint()
-    assert (checkpoint["format_version"], checkpoint["script"], checkpoint["it"]) == (1, f"train_{finished.name}", 12)
+    assert (checkpoint["format_version"], checkpoint["script"], checkpoint["it"]) == (1, finished.script.stem, 12)
 
 
 @pytest.mark.every_script

@@ -12,7 +12,7 @@ from tests.jobs import FOREVER, Job, assert_same_run, contents, finish, wait_for
 from tests.mesh_files import write_boxes
 from tests.scene_files import write_msn
 
-OTHER_MODEL = {"srt": "model.args.render_dim", "nerf": "model.hidden", "vae": "model.blocks", "prior": "model.octaves"}
+OTHER_MODEL = {"srt": "model.args.render_dim", "nerf": "model.hidden", "vae": "model.blocks"}
 
 ENDLESS = """
 def endless(*arguments, whole={function}, share=ranks.my_share):
@@ -114,7 +114,7 @@ def write_data(name, root, variant):
 
         return write_transforms(root, edit=move), "data.format=transforms"
     write_boxes(root, range(5 * variant, 5 * variant + 5))
-    return root, "data.dataset=" + {"vae": "meshes", "prior": "shapes"}[name]
+    return root, "data.dataset=" + ("meshes" if name == "vae" else "shapes")
 
 
 def test_moved_data_resumes_and_other_data_or_another_model_is_refused(job, tmp_path):
@@ -122,7 +122,7 @@ def test_moved_data_resumes_and_other_data_or_another_model_is_refused(job, tmp_
     job.run(first, *words, "--exit-after", 1)
     moved = shutil.move(first, tmp_path / "moved")
     assert "has changed" not in job.run(moved, *words, "--exit-after", 2).stderr
-    before, key = contents(job.folder), OTHER_MODEL[job.name]
+    before, key = contents(job.folder), OTHER_MODEL.get(job.name, "model.octaves")
     for named, command in {
         "another data set": (write_data(job.name, tmp_path / "other", 1)[0], *words),
         f"{key} is": (moved, *words, f"{key}=3"),

@@ -8,6 +8,7 @@ import torch
 from tests.jobs import FOREVER, Job, finish, untimed
 
 WITHOUT_DROPOUT = {"srt": ["model.args.dropout=0"], "prior": ["training.vae_steps=0", "training.joint_vae_lr=1e-3"]}
+WITHOUT_DROPOUT["prior_voxels"] = WITHOUT_DROPOUT["prior"]
 
 SAVE_GRADIENTS = """
 def train_step(model, optimizer, scaler, config, batch, it, mark, step=train_step):

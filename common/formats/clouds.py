@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from common.errors import require
+from common.errors import reading, require
 from common.files import write_atomically
 from common.formats import meshes
 from common.formats.mesh_headers import ply_counts
 from common.order import random_for
 
 SUFFIXES = (".npy", ".xyz", *meshes.SUFFIXES)
-MAX_POINTS = 10_000_000
+EMBEDDING = ".embedding.npy"  # in place of a shape's own suffix
+MAX_POINTS, MAX_EMBEDDING = 10_000_000, 65_536
 HEADING = re.compile(r"(?i)\d+|\W*x\W+y\W+z\b.*")  # of an .xyz file: a count, or the columns' names
 
 
@@ -74,6 +75,22 @@ def read_cloud(path: Path, mesh_points: int, assets: meshes.Assets | None = None
         points = meshes.sample_surface(meshes.read_mesh(path, assets).triangles, mesh_points, random_for("surface"))[0]
     require((np.abs(points) <= np.finfo(np.float32).max).all(), "some of its points are not finite")
     return points
+
+
+def read_embedding(path: Path) -> np.ndarray:
+    """One vector, which may have been saved with a batch axis of 1."""
+    with reading(path):
+        array = np.lib.format.open_memmap(path, mode="r")
+        is_vector = array.size == max(array.shape, default=1) > 0 and array.dtype.kind in "fiub"
+        require(is_vector, f"it holds {array.dtype} {list(array.shape)}, not one vector")
+        require(array.size <= MAX_EMBEDDING, f"it is past the limit of {MAX_EMBEDDING:,} numbers for an embedding")
+        vector = np.array(array, float).ravel()
+        require((np.abs(vector) <= np.finfo(np.float32).max).all(), "some of its numbers are not finite")
+        return vector
+
+
+def embedding_beside(shape: Path) -> np.ndarray:
+    return read_embedding(shape.with_suffix(EMBEDDING))
 
 
 def write_ply(path: Path, points: np.ndarray) -> None:
