@@ -140,3 +140,12 @@ def test_a_conditioned_run_samples_without_its_data(tmp_path, kind, wish):
         job.run(*words, "--sample", 2, *condition)
         samples.append(np.load(job.folder / "samples/samples.npy"))
     assert samples[0].shape == (2, 16, 3) and not np.array_equal(*samples)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_gpu_samples_as_the_cpu_does(kind):
+    config, model, clouds = tiny(kind, "model.sampler.method=ddim", "model.sampler.guidance=2")
+    wishes = prior.conditions_of(clouds, config)
+    here, there = (prior.generate(model.to(device), config, 3, wishes)[0].clouds for device in ("cpu", "cuda"))
+    assert (here - there).abs().mean() < 0.05

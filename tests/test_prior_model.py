@@ -240,6 +240,8 @@ def test_a_gpu_trains_scores_and_draws_as_the_cpu_does(method):
         config, model, shapes = tiny(*options)
         judge = prior.Judge(shapes["train"], shapes["val"], 16, ["emd"], device)
         scores = prior.evaluate(model.to(device), shapes["val"], lambda judge=judge: judge, config, 2, False)
-        size = prior.visualize(model, shapes["val"], config, 1).size + prior.visualize_samples(model, config, 1).size
+        size = sum(
+            (draw(model, shapes["val"], config, 1).size for draw in (prior.visualize, prior.visualize_samples)), ()
+        )
         results.append([scores["loss"], scores["mmd"], trained(*options, device=device)[2]["loss"], *size])
     assert results[1] == pytest.approx(results[0], rel=0.05)

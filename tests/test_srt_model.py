@@ -14,7 +14,7 @@ from common.checkpoint import load_weights
 from common.config import CONFIGS, load_config
 from common.errors import UserError
 from common.formats import gta
-from common.loader import take
+from common.loader import take, to_device
 from common.order import random_for
 from tests.jobs import FIXTURES, ROOT
 
@@ -242,3 +242,22 @@ def test_autocast_does_not_round_the_poses():
     with torch.autocast("cpu", torch.bfloat16):
         rounded = srt.transform(x, at.matrix, at.cos, at.sin)
     assert torch.equal(rounded, srt.transform(x, at.matrix, at.cos, at.sin))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_a_gpu_agrees_with_the_cpu(model_type):
+    (config, model, batch), device = tiny(model_type), torch.device("cuda")
+    expected, batch = model(batch), to_device(batch, device)
+    torch.testing.assert_close(model.to(device)(batch).cpu(), expected, atol=3e-3, rtol=0)
+    with srt.autocast(config.training, device):
+        rounded = model(batch)
+    assert rounded.dtype == torch.float32 and (rounded.cpu() - expected).abs().mean() < 0.02
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_half_precision_stays_close_and_ends_in_single(model_type):
+    _, model, batch = tiny(model_type)
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = model(batch)
+    assert rounded.dtype == torch.float32 and 0 < (rounded - model(batch)).abs().mean() < 0.02
