@@ -10,6 +10,7 @@ from PIL.Image import Image
 from torch import nn
 from tqdm import tqdm
 
+from common import signals
 from common.errors import UserError
 from common.files import write_atomically
 from common.pictures import save_picture
@@ -116,7 +117,8 @@ class Log:
 
     def close(self) -> None:
         self._bar.close()
-        outcome = "finished" if self.run.it == self.end else "stopped; the same command resumes"
+        is_done = self.run.it == self.end and not signals.received  # else the last evaluation may be missing
+        outcome = "finished" if is_done else "stopped; the same command resumes"
         say(f"{self.run.folder} is saved at it {self.run.it}: {outcome}")
         if self._wandb:
             self._wandb.finish()

@@ -17,7 +17,8 @@ def test_a_stored_run_scores_as_it_did_and_resumes(tmp_path, name):
     stored = job.rows("val")[-1]
     job.run("--evalnow")
     again = [row for row in job.rows("val") if row["it"] == stored["it"]][-1]
-    assert {key: again[key] for key in untimed(stored)} == pytest.approx(untimed(stored), rel=1e-2, abs=1e-5)
+    scores = {key: value for key, value in untimed(stored).items() if key != "split"}
+    assert {key: again[key] for key in scores} == pytest.approx(scores, rel=1e-2, abs=1e-5)
     assert [row["it"] for row in job.rows("train")] == list(range(1, 13))
     losses = json.loads((FORMAT_1 / "last_losses.json").read_text())
     assert job.rows("train")[-1]["loss"] == pytest.approx(losses[name], rel=0.05)
