@@ -71,7 +71,7 @@ from common.loader import micro_batches, prefetch, to_device, until_stopped
 from common.log import Log, describe_model, json_row
 from common.muon import Muon
 from common.ode import solve_to_zero
-from common.order import evenly_spaced, item_at, random_for, seed_from
+from common.order import evenly_spaced, item_at, random_for, random_subset, seed_from
 from common.penalty import weight_penalty
 from common.primitives import Primitives
 from common.run import Run
@@ -1115,8 +1115,9 @@ def main() -> None:
     limit = args.max_eval or (None if args.full_scale else config.data.eval_shapes)
     scored = [held_out[i] for i in evenly_spaced(len(held_out), limit)]
     most = config.data.eval_shapes if config.model.vae_checkpoint else None  # a mesh's surface takes a while to find
-    seen = [train_set[i] for i in evenly_spaced(len(train_set), most)]
-    judge = cache(partial(Judge, seen, scored, config.data.num_points, training.distances, device))
+    judge = cache(
+        partial(Judge, random_subset(train_set, most), scored, config.data.num_points, training.distances, device)
+    )
     if args.eval_only:
         scores = evaluate(model, scored, judge, config, stage, args.full_scale)
         ranks.say(json_row(stored["it"], stored["t"], split, scores))

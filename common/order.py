@@ -68,3 +68,8 @@ def evenly_spaced(count: int, limit: int | None) -> list[int]:
     """At most `limit` of `count` indices, starting with the first."""
     taken = count if limit is None else min(count, limit)
     return [i * count // taken for i in range(taken)]
+
+
+def random_subset(items: list, limit: int | None) -> list:
+    """At most `limit` items, in order, and always the same. Even spacing could keep hitting one category."""
+    return [items[i] for i in sorted(random_for("subset").permutation(len(items))[:limit])]

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from common.errors import reading, require
 from common.files import write_atomically
 from common.formats.clouds import embedding_beside
 from common.formats.meshes import sample_surface
-from common.order import evenly_spaced, random_for
+from common.order import random_for, random_subset
 from common.prepared import ROUND, digest_of
 from common.primitive_meshing import export_glb, extract_surface
 from common.primitive_sets import Shape, built_in_shapes, folder_shapes
@@ -92,9 +92,9 @@ def encoded_shapes(
     return found
 
 
-def measure_tokens(clouds: Sequence[Cloud], most: int = 1000) -> tuple[Tensor, Tensor]:
+def measure_tokens(clouds: list[Cloud], most: int = 1000) -> tuple[Tensor, Tensor]:
     """Each channel's mean and standard deviation, over at most `most` shapes."""
-    tokens = torch.cat([torch.from_numpy(clouds[i].tokens()) for i in evenly_spaced(len(clouds), most)])
+    tokens = torch.cat([torch.from_numpy(cloud.tokens()) for cloud in random_subset(clouds, most)])
     return tokens.mean(0), tokens.std(0, correction=0).clamp(min=1e-6)
 
 

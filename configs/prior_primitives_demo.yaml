@@ -6,16 +6,16 @@ data:
   eval_shapes: 64
 model:
   vae_checkpoint: runs/vae_demo/model.pt
-  prior: {global_width: 64, global_blocks: 3, width: 128, blocks: 3}
+  prior: {global_width: 96, global_blocks: 4, width: 128, blocks: 2}
   sampler: {tolerance: 3e-3, batch_size: 16}
 training:
   batch_size: 8
-  max_it: 5000
+  max_it: 4000
   optimizer: muon
   vae_steps: 0
   lr: 4e-3
   lr_warmup: 50
-  cosine_steps: 4950
+  cosine_steps: 3950
   lr_floor: 0.05
   global_log_noise: [-1.2, 1.3]
   points_log_noise: [0.0, 1.3]

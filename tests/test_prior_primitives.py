@@ -7,9 +7,10 @@ import trimesh
 
 import train_prior as prior
 import train_vae
-from common import primitive_latents, primitive_sets
+from common import demo_shapes, primitive_latents, primitive_sets
 from common.config import load_config
 from common.errors import UserError
+from common.order import random_subset
 from common.primitive_fitting import place_cubes, sample_nodes
 from tests.jobs import FIXTURES, ROOT, Job
 
@@ -102,3 +103,8 @@ def test_a_run_keeps_its_vae(tmp_path):
     assert sample() == before and "samples.png" in before[1]
     file.unlink()
     assert " 0 encoded" in job.run(*words, "--exit-after", 3, "--max-eval", 1).stdout
+
+
+def test_a_subset_of_the_built_in_shapes_has_every_family():
+    names = random_subset(demo_shapes.shape_names("train", 512), 64)
+    assert len(set(names)) == 64 and {name.split("/")[0] for name in names} == set(demo_shapes.FAMILIES)
