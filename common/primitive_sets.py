@@ -43,11 +43,6 @@ class Shapes(list[Shape]):
 
 
 @lru_cache(maxsize=512)
-def _mapped(file: str) -> tuple[Primitives, list[float]]:
-    return map_primitives(Path(file))
-
-
-@lru_cache(maxsize=512)
 def _built_in(split: str, index: int, count: int) -> tuple[Primitives, list[float]]:
     _, parts = demo_shapes.demo_shape(split, index)
     srt = place_cubes(demo_shapes.shape_surface(parts, 16 * count, random_for("fit")), count)
@@ -72,5 +67,7 @@ def folder_shapes(path: str | None, cache_dir: str, count: int) -> dict[str, Sha
     found: dict[str, list[Shape]] = {split: [] for split in SPLITS}
     for name, fit in sorted(fits.items(), key=lambda item: item[1]):
         content = f"{fit.digest} {Path(fit.file).name}"
-        found[split_of(fit.digest)].append(Shape(name, fit.digest, fit.size, partial(_mapped, fit.file), content))
+        found[split_of(fit.digest)].append(
+            Shape(name, fit.digest, fit.size, partial(map_primitives, Path(fit.file)), content)
+        )
     return {split: Shapes(shapes) for split, shapes in found.items()}

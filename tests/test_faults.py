@@ -138,3 +138,4 @@ def test_a_copy_under_a_new_name_trains_on_its_own_loss(finished, job, tmp_path)
     job.script.write_text(text.replace(line, '            losses["loss"] = losses["loss"].exp()\n' + line))
     job.run("--exit-after", 2)
     assert np.log(job.rows()[0]["loss"]) == pytest.approx(finished.rows()[0]["loss"], rel=1e-4)
+    assert job.checkpoint()["script"] == "train_mine"

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from common.errors import UserError
+from common.formats.primx import map_primitives, read_primitives
 from common.primitive_cache import fit_folder
 from common.primitive_sets import folder_shapes
 from common.splits import find_files, split_of
@@ -105,3 +106,14 @@ def test_linked_folders_are_followed_once(data, tmp_path):
     (tmp_path / "links/data").symlink_to(data)
     (data / "loop").symlink_to(data)
     assert find_files(tmp_path / "links", [".obj"]) == [tmp_path / "links/data/model.obj"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_a_mapped_file_equals_the_whole_one_however_its_tensors_lie(tmp_path, dtype):
+    for count in (5, 7):  # the file is replaced
+        shared = torch.rand(count + 1, 4 + 3072).to(dtype)[1:]
+        state = {"srt_param": torch.nn.Parameter(shared[:, :4]), "feat_param": shared[:, 4:]}
+        torch.save({"other": torch.ones(3), "model_state_dict": state}, tmp_path / "fit.pt")
+        torch.testing.assert_close(
+            *(read(tmp_path / "fit.pt") for read in (map_primitives, read_primitives)), rtol=0, atol=0
+        )

@@ -92,6 +92,11 @@ def test_camera_conversions_keep_every_point_at_its_pixel(seed):
     torch.testing.assert_close(cameras.project(cameras.relative_to(views, poses[0]), moved)[0], pixels)
     towards = torch.nn.functional.normalize(points - eyes[:, None], dim=2)
     torch.testing.assert_close(cameras.ray_directions(views, pixels), towards)
+    kept, smaller = cameras.subsample(
+        cameras.pixel_grid(24, 32).view(1, 24, 32, 2).expand(4, -1, -1, -1), views, 2 + seed % 3
+    )
+    rays = cameras.ray_directions(smaller, cameras.pixel_grid(*kept.shape[1:3]))
+    torch.testing.assert_close(rays, cameras.ray_directions(views, kept.flatten(1, 2)))
 
 
 def scenes_by(read):

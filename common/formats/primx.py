@@ -1,6 +1,7 @@
 """3DTopia-XL's files: fitted primitives ("PrimX"), and the weights of its VAE."""
 
 import re
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,28 @@ def read_primitives(path: Path) -> tuple[Primitives, list[float]]:
     return primitives, placement
 
 
+@lru_cache(maxsize=4096)
+def _layout(path: Path, stamp: tuple) -> tuple[Primitives, list[float]]:
+    """Tensors without content, which know where in the file theirs lies."""
+    return _unpack(torch.load(path, map_location="meta", weights_only=True))
+
+
 def map_primitives(path: Path) -> tuple[Primitives, list[float]]:
-    """The same for a file that has been checked before. Only the cubes that are used get read."""
+    """The same for a file that has been checked before. Only the cubes that are used get read.
+
+    Each call maps the file anew: mappings that were kept would fill the process with every page that it ever read.
+    """
+
+    def mapped(like: Any) -> torch.Tensor:
+        storage = like.untyped_storage()
+        numbers = content[storage._checkpoint_offset :][: storage.nbytes()].view(like.dtype)
+        return numbers.as_strided(like.shape, like.stride(), numbers.storage_offset() + like.storage_offset())
+
     with reading(path):
-        return _unpack(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
+        status = path.stat()
+        layout, placement = _layout(path, (status.st_size, status.st_mtime_ns))
+        content = torch.from_file(str(path), size=status.st_size, dtype=torch.uint8)
+        return Primitives(*map(mapped, layout)), placement
 
 
 def encode_primitives(primitives: Primitives, placement: list[float]) -> memoryview:
