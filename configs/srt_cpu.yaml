@@ -17,14 +17,14 @@ model:
     sweep_depths: 32
 training:
   batch_size: 4
-  max_it: 300
-  lr: 6e-3
+  max_it: 3000
+  lr: 5e-3
   lr_warmup: 20
-  decay_it: 300
-  decay_rate: 0.1
+  decay_it: 3000
+  decay_rate: 0.04
   muon: true
   grad_clip: 0.01
-  num_workers: 0
+  num_workers: 1
   validate_every: 1000
   visualize_every: 1000
   backup_every: 0

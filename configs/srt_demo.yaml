@@ -5,28 +5,30 @@ data:
   image_size: [48, 48]
   num_input_views: 4
   num_target_views: 4
-  num_points: 9216
+  num_points: 1536
 model:
   model_type: fast
   args:
-    dim: 128
-    heads: 4
-    encoder_blocks: 2
-    decoder_blocks: 2
+    dim: 64
+    heads: 2
+    encoder_blocks: 1
+    decoder_blocks: 1
     dropout: 0
     se3: 16
     so3: 0
     so2: 16
+    sweep_depths: 32
 training:
   batch_size: 4
-  max_it: 1000
-  lr: 3e-3
-  lr_warmup: 50
-  decay_it: 1000
-  decay_rate: 0.15
+  max_it: 700
+  lr: 5e-3
+  lr_warmup: 20
+  decay_it: 700
+  decay_rate: 0.1
   muon: true
+  grad_clip: 0.01
   num_workers: 0
-  validate_every: 500
-  visualize_every: 500
-  checkpoint_every: 250
+  validate_every: 350
+  visualize_every: 350
+  checkpoint_every: 175
   backup_every: 0
