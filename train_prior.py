@@ -25,8 +25,7 @@ Departures from LION:
 - A VAE that trains on beside the priors keeps its own loss, and gets no gradient from them.
 - The temperature scales the noise that a sampler adds on its way, as well as the noise that it starts from.
 
-Shapes: B clouds, P points, N tokens, C channels, G numbers in a global latent, W a network's width,
-K numbers in a condition, E in its code.
+Shapes: B clouds, P points, N tokens, C channels, W width; G, K, E numbers in a global latent, a condition and its code.
 """
 
 import argparse
@@ -55,7 +54,7 @@ from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from common import conditions, pictures, primitive_latents, primitive_pictures, ranks, signals
+from common import condition_config, conditions, pictures, primitive_latents, primitive_pictures, ranks, signals
 from common.adamax import Adamax
 from common.checkpoint import check_format, load_state, load_weights, peek, read_torch_file
 from common.cloud_judge import Judge
@@ -226,6 +225,8 @@ class Config:
             require(model.prior.condition != "voxels", "model.prior.condition=voxels is for point clouds only")
         is_idle = self.data.dataset == "demo" and self.data.path
         require(not is_idle, f"data.dataset is demo, which reads no files, yet the data path is {self.data.path}")
+        can_guide = training.condition_drop or model.sampler.guidance == 1
+        require(can_guide, "model.sampler.guidance must be 1 if training.condition_drop is 0")
         require(model.prior.voxels <= 64, "model.prior.voxels must be at most 64")
         require(model.sampler.kappa <= 1, "model.sampler.kappa must be at most 1")
         for key in ("decay_rate", "vae_decay_rate"):
@@ -265,7 +266,7 @@ def open_meshes(config: Config, vae: "PrimitiveVAE") -> dict[str, list[Cloud]]:
 
 
 def conditions_of(clouds: Sequence[Cloud], config: Config) -> Tensor | None:
-    kind = conditions.kind_of(config.model.prior)
+    kind = condition_config.kind_of(config.model.prior)
     return F.pad(torch.from_numpy(np.stack([*map(kind.of, clouds)])), (0, 1), value=1) if kind and clouds else None
 
 
@@ -442,7 +443,7 @@ class PrimitiveVAE(nn.Module):
 
         path = Path(config.vae_checkpoint or "").expanduser()
         if kept := earlier.get("config", {}).get("model", {}).get("primitives", {}).get("vae"):
-            ranks.say(f"using the run's own copy of the VAE, and not {path}")
+            ranks.say(f"the priors' checkpoint holds their VAE, so {path} is not read")
             stored = json.loads(kept)
             weights = {k.removeprefix("vae.network."): v for k, v in earlier["model"].items() if k.startswith("vae.")}
         else:
@@ -480,7 +481,7 @@ class Hint(NamedTuple):
 class Conditioner(nn.Module):
     def __init__(self, prior: PriorConfig) -> None:
         super().__init__()
-        self.kind, self.local_size = conditions.kind_of(prior), 16 * (prior.condition == "voxels")
+        self.kind, self.local_size = condition_config.kind_of(prior), 16 * (prior.condition == "voxels")
         self.code_size = prior.code_size if self.kind else 0
         if self.local_size:
             self.convs = nn.Sequential(nn.Conv3d(1, 8, 3, padding=1), nn.SiLU(), nn.Conv3d(8, 16, 3, padding=1))
@@ -894,12 +895,10 @@ def visualize_samples(
     return draw_samples(model, drawn[0], wishes, config, latents=True)
 
 
-def export_samples(model: LatentDiffusion, config: Config, count: int, folder: Path, wish: str | None = None) -> None:
+def export_samples(
+    model: LatentDiffusion, config: Config, count: int, folder: Path, wishes: Tensor | None = None
+) -> None:
     """The networks treat all points alike, and each starts from its own noise, so their order is random."""
-    kind, wishes = model.priors.conditioner.kind, None
-    require(kind or wish is None, "--condition needs a model that was trained with model.prior.condition")
-    if kind and wish is not None:
-        wishes = F.pad(torch.from_numpy(kind.read(wish))[None], (0, 1), value=1)
     samples, report = generate(model, config, count, wishes) or sys.exit(1)
     is_finite = all(part.isfinite().all() for part in samples)
     require(is_finite, "some samples are not finite; lower model.sampler.temperature")
@@ -1073,13 +1072,13 @@ def build(config: Config, args: argparse.Namespace, folder: Path, device: torch.
     is_new = not (args.eval_only or args.sample or (folder / "model.pt").exists())
     path = args.checkpoint if args.checkpoint and (is_new or args.eval_only or args.sample) else folder / "model.pt"
     prior, earlier, shapes = config.model.prior, {}, {}
-    if config.model.vae_checkpoint or prior.condition != "none":
+    if (config.model.vae_checkpoint or prior.condition != "none") and not args.speed_test:
         earlier = ranks.on_first_rank(partial(peek, path))
     vae = PrimitiveVAE(config.model, earlier).to(device) if config.model.vae_checkpoint else None
     if args.eval_only or not args.sample:
         shapes = open_meshes(config, vae) if vae else open_shapes(config.data)
-    known = {} if is_new or not earlier else earlier["config"]["model"].get("prior", {})
-    conditions.complete(prior, known, [cloud for part in shapes.values() for cloud in part])
+    known = earlier["config"]["model"].get("prior", {}) if earlier else {}
+    condition_config.complete(prior, known, [cloud for part in shapes.values() for cloud in part], is_new)
     torch.manual_seed(seed_from(config.seed, "weights"))
     return (PrimitiveDiffusion(config, vae) if vae else LION(config)).to(device), shapes
 
@@ -1101,7 +1100,9 @@ def main() -> None:
             ranks.warn(f"{path} was trained on {points} points, and data.num_points is {config.data.num_points}")
     if args.sample:
         require(stage == 2, f"{path} holds only a VAE; train past training.vae_steps before you sample")
-        export_samples(model, config, args.sample, folder / "samples", args.condition)
+        kind, guidance = model.priors.conditioner.kind, config.model.sampler.guidance
+        wishes = condition_config.read_wish(kind, args.condition, guidance, stored["config"])
+        export_samples(model, config, args.sample, folder / "samples", wishes)
         if not args.eval_only:
             return
 

@@ -29,6 +29,11 @@ def serialise(value: Any) -> memoryview:
     return buffer.getbuffer()
 
 
+def load_safely(file: Any, **options: Any) -> Any:
+    with torch.serialization.safe_globals(_NUMPY_SCALARS):
+        return torch.load(file, weights_only=True, **options)
+
+
 def read_torch_file(path: Path) -> Any:
     """Load tensors and plain values onto the CPU. No code in the file is run."""
     with reading(path), open(path, "rb") as file:  # opened once: a running job may replace it at any moment
@@ -36,8 +41,7 @@ def read_torch_file(path: Path) -> Any:
             if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():  # torch itself checks no CRC
                 raise ValueError("a checksum does not match")
             file.seek(0)
-            with torch.serialization.safe_globals(_NUMPY_SCALARS):
-                return torch.load(file, map_location="cpu", weights_only=True)
+            return load_safely(file, map_location="cpu")
         except Exception as error:
             cause = (
                 "it is not a file of tensors and plain values" if "Weights only" in str(error) else first_line(error)
@@ -92,12 +96,13 @@ def load_weights(
     else:
         check_format(checkpoint, path)
         changes = differences(checkpoint["config"], config, ("model.",))
-        if spare and (spared := [changes.pop(key) for key in list(changes) if key.startswith(spare[0])]):
+        spared = [changes.pop(key) for key in list(changes) if spare and key.startswith(spare[0])]
+        changed = [text for key, text in changes.items() if not key.endswith(".dropout")]
+        require(not changed, f"{path} holds another model, from {checkpoint['script']}.py: {'; '.join(changed[:3])}")
+        if spare and spared:
             warn(f"{spared[0]}, so that part starts afresh, and the rest comes from {path}")
             own = {name: weight for name, weight in model.state_dict().items() if name.startswith(spare[1])}
             checkpoint["model"] = own | {k: v for k, v in checkpoint["model"].items() if not k.startswith(spare[1])}
-        changed = [text for key, text in changes.items() if not key.endswith(".dropout")]
-        require(not changed, f"{path} holds another model: {'; '.join(changed[:3])}")
         if changed := list(differences(checkpoint["config"], config, ("data.",)).values()):
             warn(f"{path} was trained on other data: {'; '.join(changed[:3])}")
     load_state(model, checkpoint["model"], path)

@@ -1,13 +1,15 @@
 """What a generator can be told to make: a class, a coarse voxel grid or an embedding. Each becomes a flat vector."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from common.cloud_points import rescaled
 from common.cloud_sets import MESH_POINTS, SYNSETS, Cloud
 from common.errors import reading, require
 from common.formats import clouds
@@ -39,6 +41,7 @@ class ByVoxels(NamedTuple):
 
     side: int
     box: Sequence[float]  # the grid's centre and half its width, in the data's coordinates
+    rescale: bool = False  # whether a file must first be brought into those, as the training shapes were
 
     @property
     def size(self) -> int:
@@ -61,7 +64,8 @@ class ByVoxels(NamedTuple):
                 require(np.isin(grid, (0, 1)).all() and grid.any(), "a grid holds only 0 and 1, and at least one 1")
                 return np.array(grid, np.float32).ravel()
             require(path.suffix.lower() in clouds.SUFFIXES, "it is neither a voxel grid, a cloud nor a mesh")
-            points = (clouds.read_cloud(path, MESH_POINTS).astype(float) - self.box[:3]) / self.box[3]
+            cloud = Cloud(text, "", "", partial(clouds.read_cloud, path, MESH_POINTS))
+            points = ((rescaled(cloud) if self.rescale else cloud).load().astype(float) - self.box[:3]) / self.box[3]
         low, high = points.min(0), points.max(0)
         if np.abs(points).max() > 1.25 or (high - low).max() < 0.5:
             warn(f"{path} is not in the training shapes' coordinates, so it is centred and scaled to fill the grid")
@@ -91,46 +95,3 @@ class ByEmbedding(NamedTuple):
 
 
 Conditions = ByClass | ByVoxels | ByEmbedding
-
-
-def _find_classes(shapes: Sequence[Cloud]) -> tuple[str, ...]:
-    for cloud in shapes:
-        require(cloud.category, f"{cloud.name} has no class; put each class's shapes in a folder of its name")
-    return tuple(sorted({cloud.category for cloud in shapes}))
-
-
-def _find_box(shapes: Sequence[Cloud]) -> tuple[float, ...]:
-    """The centre and half-width of a cube around the shapes, bar the outermost hundredth on each side."""
-    lows, highs = zip(*((points.min(0), points.max(0)) for points in (cloud.load() for cloud in shapes)), strict=True)
-    low, high = np.quantile(lows, 0.01, axis=0), np.quantile(highs, 0.99, axis=0)
-    return *((low + high) / 2).tolist(), float((high - low).max() / 2) or 1.0
-
-
-def _find_embedding(shapes: Sequence[Cloud]) -> tuple[int, float]:
-    """The size that all the embeddings have, and their root mean square."""
-    unscaled = ByEmbedding(len(shapes[0].embedding()), 1)
-    mean_square = np.mean([np.square(unscaled.of(cloud), dtype=float).mean() for cloud in shapes])
-    require(mean_square > 0, "all the embeddings are zero")
-    return unscaled.size, float(mean_square**0.5)
-
-
-def complete(config: Any, earlier: dict[str, Any], shapes: Sequence[Cloud]) -> None:
-    """Fill in the keys of a config section that are not set: from a run's earlier section, or else from the data."""
-    for key in ("classes", "voxel_box", "embedding_size", "embedding_scale"):
-        setattr(config, key, getattr(config, key) or earlier.get(key, getattr(config, key)))
-    if shapes and config.condition == "class":
-        config.classes = config.classes or _find_classes(shapes)
-    if shapes and config.condition == "voxels":
-        config.voxel_box = config.voxel_box or _find_box(shapes)
-    if shapes and config.condition == "embedding":
-        size, scale = _find_embedding(shapes)
-        config.embedding_size, config.embedding_scale = config.embedding_size or size, config.embedding_scale or scale
-
-
-def kind_of(config: Any) -> Conditions | None:
-    kinds: dict[str, Conditions] = {
-        "class": ByClass(config.classes),
-        "voxels": ByVoxels(config.voxels, config.voxel_box),
-        "embedding": ByEmbedding(config.embedding_size, config.embedding_scale),
-    }
-    return kinds.get(config.condition)

@@ -77,6 +77,8 @@ def encoded_shapes(
     weights = digest_of(*(weight.cpu().numpy().tobytes() for weight in state.values()))
     cache, files = Path(data.cache_dir).expanduser().resolve() / "latents" / weights, {}
     labels = {shape.name: folder_labels(Path(shape.name))[0] for part in shapes.values() for shape in part}
+    if any(folder_labels(Path(name))[1] for name in labels):
+        ranks.warn("folders named train, val or test do not count here: meshes are split by a hash, as for their VAE")
     chosen = chosen_categories(data.categories, set(labels.values()))
 
     def as_cloud(shape: Shape) -> Cloud:

@@ -1,5 +1,6 @@
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -109,11 +110,13 @@ def test_linked_folders_are_followed_once(data, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-def test_a_mapped_file_equals_the_whole_one_however_its_tensors_lie(tmp_path, dtype):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_mapped_file_equals_the_whole_one_however_its_tensors_lie(tmp_path, dtype, zipped):
     for count in (5, 7):  # the file is replaced
         shared = torch.rand(count + 1, 4 + 3072).to(dtype)[1:]
         state = {"srt_param": torch.nn.Parameter(shared[:, :4]), "feat_param": shared[:, 4:]}
-        torch.save({"other": torch.ones(3), "model_state_dict": state}, tmp_path / "fit.pt")
+        content = {"other": torch.ones(3), "loss": np.float64(1), "model_state_dict": state}
+        torch.save(content, tmp_path / "fit.pt", _use_new_zipfile_serialization=zipped)
         torch.testing.assert_close(
             *(read(tmp_path / "fit.pt") for read in (map_primitives, read_primitives)), rtol=0, atol=0
         )

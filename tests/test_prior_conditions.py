@@ -1,5 +1,6 @@
 import math
 import shutil
+from dataclasses import asdict
 from itertools import chain
 
 import numpy as np
@@ -7,8 +8,9 @@ import pytest
 import torch
 
 import train_prior as prior
-from common import conditions
+from common import condition_config, conditions
 from common.cloud_judge import Judge
+from common.cloud_points import rescaled
 from common.cloud_sets import Cloud, built_in_clouds, folder_clouds
 from common.config import load_config
 from common.errors import UserError
@@ -21,7 +23,7 @@ def tiny(kind, *overrides):
     words = [f"model.prior.condition={kind}", "model.prior.voxels=4", *overrides]
     config = load_config(prior.Config, ROOT / "tests/configs/prior.yaml", words)
     clouds = prior.open_shapes(config.data)["train"]
-    conditions.complete(config.model.prior, {}, clouds)
+    condition_config.complete(config.model.prior, {}, clouds)
     model = prior.LION(config)
     for weight in model.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
@@ -103,6 +105,37 @@ def test_a_shapenet_class_answers_to_its_name():
     assert conditions.ByClass(("02691156", "03001627")).read("chair").tolist() == [0, 1]
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_new_run_on_part_of_the_data_keeps_its_checkpoints_settings(kind):
+    config, _, clouds = tiny(kind)
+    new = prior.PriorConfig(condition=kind)
+    condition_config.complete(new, asdict(config.model.prior), clouds[1:3], is_new=True)
+    assert condition_config.kind_of(new)[-2:] == condition_config.kind_of(config.model.prior)[-2:]
+
+
+def test_a_new_class_starts_new_priors_but_stops_a_resume_at_once():
+    clouds, new = tiny("class")[2], prior.PriorConfig(condition="class")
+    earlier = asdict(prior.PriorConfig(condition="class", classes=("chair", "lamp", "sofa")))
+    condition_config.complete(new, earlier, clouds, is_new=True)
+    assert new.classes == ("chair", "lamp", "sofa", "table")
+    with pytest.raises(UserError, match=r"class table.*data\.categories"):
+        condition_config.complete(prior.PriorConfig(condition="class"), earlier, clouds)
+
+
+def test_a_wish_is_read_as_the_model_was_trained(tmp_path):
+    config, model, clouds = tiny("voxels", "data.rescale=true", "training.condition_drop=0")
+    small = clouds[0]._replace(load=lambda: 0.6 * clouds[0].load() + 0.1)
+    np.save(tmp_path / "small.npy", small.load())
+    kind, path = model.priors.conditioner.kind, str(tmp_path / "small.npy")
+    wish = condition_config.read_wish(kind, path, 1, asdict(config))
+    assert torch.equal(wish, prior.conditions_of([rescaled(small)], config))
+    for text, guidance in ((None, 1), (path, 2)):
+        with pytest.raises(UserError, match="condition_drop=0"):
+            condition_config.read_wish(kind, text, guidance, asdict(config))
+    with pytest.raises(UserError, match=r"trained with model\.prior\.condition"):
+        condition_config.read_wish(None, "chair", 1, asdict(config))
+
+
 def write_shapes(root):
     for cloud in built_in_clouds(40, ())["train"]:
         (root / cloud.category).mkdir(parents=True, exist_ok=True)
@@ -116,7 +149,7 @@ def test_embeddings_are_not_shapes_and_a_missing_one_is_named(tmp_path):
     clouds = [*chain(*folder_clouds(str(tmp_path / "data"), str(tmp_path / "cache"), ()).values())]
     assert len(clouds) == 40
     with pytest.raises(UserError, match=r"lamp/train_2\.embedding\.npy"):
-        conditions.complete(prior.PriorConfig(condition="embedding"), {}, clouds)
+        condition_config.complete(prior.PriorConfig(condition="embedding"), {}, clouds)
 
 
 def test_obedience_is_perfect_for_the_sources_themselves():

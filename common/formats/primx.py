@@ -1,13 +1,14 @@
 """3DTopia-XL's files: fitted primitives ("PrimX"), and the weights of its VAE."""
 
 import re
+import zipfile
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from common.checkpoint import FORMAT_VERSION, read_torch_file, serialise
+from common.checkpoint import FORMAT_VERSION, load_safely, read_torch_file, serialise
 from common.errors import reading, require
 from common.primitives import CHANNELS, NODES, Primitives
 
@@ -38,7 +39,7 @@ def read_primitives(path: Path) -> tuple[Primitives, list[float]]:
 @lru_cache(maxsize=4096)
 def _layout(path: Path, stamp: tuple) -> tuple[Primitives, list[float]]:
     """Tensors without content, which know where in the file theirs lies."""
-    return _unpack(torch.load(path, map_location="meta", weights_only=True))
+    return _unpack(load_safely(path, map_location="meta"))
 
 
 def map_primitives(path: Path) -> tuple[Primitives, list[float]]:
@@ -55,6 +56,8 @@ def map_primitives(path: Path) -> tuple[Primitives, list[float]]:
     with reading(path):
         status = path.stat()
         layout, placement = _layout(path, (status.st_size, status.st_mtime_ns))
+        if getattr(layout.srt.untyped_storage(), "_checkpoint_offset", None) is None:  # an old file, or an old torch
+            return _unpack(load_safely(path, map_location="cpu", mmap=zipfile.is_zipfile(path)))
         content = torch.from_file(str(path), size=status.st_size, dtype=torch.uint8)
         return Primitives(*map(mapped, layout)), placement
 
