@@ -49,7 +49,6 @@ from common.checkpoint import load_weights
 from common.config import CONFIGS, load_config, split_overrides
 from common.cpu import tune_cpu
 from common.demo_scenes import demo_scenes
-from common.dropout import Dropout
 from common.errors import require, run_main
 from common.files import file_name
 from common.formats import gta, re10k
@@ -237,34 +236,35 @@ def make_batch(scenes: Scenes, config: Config, slots: range, it: int) -> Batch:
 class Transforms(NamedTuple):
     """Each token's block-diagonal matrix D (GTA, eq. 4): blocks of its view, then 2x2 turns of its own."""
 
-    matrix: Tensor  # [B, V, d, d]: the triv, se3 and so3 blocks of D, then quarter turns
-    inverse: Tensor
-    cos: Tensor  # [B, V, N, 1, d]: D x is cos x + sin (matrix x), which takes three passes over whole heads
-    sin: Tensor  # in the view's blocks cos is 0 and sin is 1
+    matrix: Tensor  # [B, V, d - so2, d - so2]: the triv, se3 and so3 blocks of D
+    inverse: Tensor  # those of D^-1
+    cos: Tensor  # [B, V, N, 1, so2 / 2]: of the angles by which D^-1 turns
+    sin: Tensor
 
 
 def make_transforms(args: ModelArgs, views: Cameras, pixels: Tensor, with_intrinsics: bool = False) -> Transforms:
     """The transforms of tokens that stand at `pixels` [..., N, 2]."""
     harmonics = cameras.rotate_harmonics(views.world_to_camera[..., :3, :3])
     pose = cameras.projection(views) if with_intrinsics else views.world_to_camera
-    start, posed = args.triv, args.triv + args.se3 + args.so3
-    matrix = torch.diag_embed(F.pad(pose.new_ones(*pose.shape[:2], posed), (0, args.so2)))
+    matrix = torch.diag_embed(pose.new_ones(*pose.shape[:2], args.triv + args.se3 + args.so3))
+    start = args.triv
     for block in [pose] * (args.se3 // 4) + [*harmonics] * (args.so3 // 8):
-        place = slice(start, start + block.shape[-1])
-        matrix[..., place, place], start = block, place.stop
-    for side in (1, -1):
-        matrix.diagonal(side, -2, -1)[..., posed::2].fill_(side)
-    turns = (pixels / views.size[:, :, None]).repeat_interleave(2, -1)[..., None, None, :]  # row, row, column, column
-    angles = (2 * math.pi * 2.0 ** torch.arange(1 - args.so2 // 4, 1, device=pose.device)[:, None] * turns).flatten(-2)
-    cos, sin = F.pad(angles.cos(), (posed, 0)), F.pad(angles.sin(), (posed, 0), value=1)
-    return Transforms(matrix.float(), torch.linalg.inv_ex(matrix).inverse.float(), cos, sin)
+        end = start + block.shape[-1]
+        matrix[..., start:end, start:end] = block
+        start = end
+    frequencies = 2 * math.pi * 2.0 ** torch.arange(1 - args.so2 // 4, 1, device=pose.device)
+    angles = (frequencies[:, None] * (pixels / views.size[:, :, None])[..., None, :]).flatten(-2)[..., None, :]
+    return Transforms(matrix.float(), torch.linalg.inv_ex(matrix).inverse.float(), angles.cos(), angles.sin())
 
 
-def transform(x: Tensor, matrix: Tensor, at: Transforms) -> Tensor:
-    """D x, D^T x or D^-1 x for x [B, V, N, heads, d], given `at`'s matrix, its transpose or its inverse."""
+def transform(x: Tensor, matrix: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Multiply the first channels of x [B, V, N, heads, d] by their view's matrix, and turn the rest in pairs."""
+    posed, turned = x.split([matrix.shape[-1], 2 * cos.shape[-1]], -1)
     with torch.autocast(x.device.type, enabled=False):  # bf16 would round the poses
-        mixed = (x.flatten(2, 3).float() @ matrix.mT).view(x.shape)
-    return torch.addcmul(at.sin * mixed, at.cos, x).to(x.dtype)
+        posed = (posed.flatten(2, 3).float() @ matrix.mT).view(posed.shape)
+    a, b = turned.unflatten(-1, (cos.shape[-1], 2)).unbind(-1)
+    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)
+    return torch.cat([posed, turned], -1).to(x.dtype)
 
 
 def mlp(widths: list[int], activation: Callable[[], nn.Module]) -> nn.Sequential:
@@ -291,9 +291,9 @@ class Block(nn.Module):
         self.to_kv = nn.Linear(args.dim, 2 * args.dim, bias=False)
         self.to_out = nn.Linear(args.dim, width)
         self.q_norm, self.k_norm = (nn.RMSNorm(args.dim // args.heads) if fast else nn.Identity() for _ in "qk")
-        self.dropout = Dropout(args.dropout)
+        self.dropout = nn.Dropout(args.dropout)
         widen, gelu, narrow = mlp([width, 2 * args.dim, width], nn.GELU)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), widen, gelu, self.dropout, narrow)
+        self.mlp = nn.Sequential(nn.LayerNorm(width), widen, gelu, nn.Dropout(args.dropout), narrow)
         for linear in (self.to_q, self.to_kv, self.to_out):
             std = linear.in_features**-0.5
             nn.init.trunc_normal_(linear.weight, std=std, a=-2 * std, b=2 * std)
@@ -306,7 +306,7 @@ class Block(nn.Module):
         if config.model_type != "srt" and args.se3:
             self.translation_scale = nn.Parameter(torch.tensor([1.0 if fast else 0.01]))
             in_pose = cameras.rigid(torch.zeros(3, 3), torch.ones(3)).triu(1)  # ones where a pose has its translation
-            in_matrix = F.pad(torch.block_diag(*[in_pose] * (args.se3 // 4)), (args.triv, args.so3 + args.so2) * 2)
+            in_matrix = F.pad(torch.block_diag(*[in_pose] * (args.se3 // 4)), (args.triv, args.so3) * 2)
             self.register_buffer("is_translation", in_matrix.bool(), persistent=False)
 
     def scaled(self, matrix: Tensor) -> Tensor:
@@ -319,7 +319,7 @@ class Block(nn.Module):
         k, v = self.to_kv(tokens).unflatten(-1, (2, self.heads, -1)).unbind(-3)  # [B, V, N, heads, d]
         k = self.k_norm(k)
         if at is not None:
-            k, v = (transform(x, self.scaled(at.inverse), at) for x in (k, v))  # D^-1 k, D^-1 v
+            k, v = (transform(x, self.scaled(at.inverse), at.cos, at.sin) for x in (k, v))  # D^-1 k, D^-1 v
         return k.flatten(1, 2).transpose(1, 2), v.flatten(1, 2).transpose(1, 2)  # [B, heads, V N, d]
 
     def forward(self, x: Tensor, at: Transforms | None, memory: tuple[Tensor, Tensor] | None = None) -> Tensor:
@@ -328,10 +328,10 @@ class Block(nn.Module):
         k, v = memory or self.keys_and_values(normed, at)
         q = self.q_norm(self.to_q(normed).unflatten(-1, (self.heads, -1)))  # [B, V, N, heads, d]
         if at is not None:
-            q = transform(q, self.scaled(at.matrix).mT, at)  # D^T q
+            q = transform(q, self.scaled(at.matrix).mT, at.cos, at.sin)  # D^T q
         out = F.scaled_dot_product_attention(q.flatten(1, 2).transpose(1, 2), k, v).transpose(1, 2).reshape(q.shape)
         if at is not None:
-            out = transform(out, self.scaled(at.matrix), at)  # D out
+            out = transform(out, self.scaled(at.matrix), at.cos, -at.sin)  # D out
         x = x + self.dropout(self.to_out(out.flatten(-2)))
         return x + self.dropout(self.mlp(x))
 

@@ -44,9 +44,10 @@ def transforms(poses, pixels):
     return srt.make_transforms(ARGS, views, pixels)
 
 
-def dense(matrix, at):
+def dense(matrix, cos, sin):
     """Each token's whole matrix [B, V, N, d, d], found by transforming the basis vectors."""
-    return srt.transform(torch.eye(29).expand(*at.cos.shape[:3], 29, 29), matrix, at).mT
+    size = matrix.shape[-1] + 2 * cos.shape[-1]
+    return srt.transform(torch.eye(size).expand(*cos.shape[:3], size, size), matrix, cos, sin).mT
 
 
 @pytest.mark.parametrize(
@@ -141,9 +142,9 @@ def test_every_block_is_a_group_representation():
         transforms(pose_b, pixel_b),
         transforms(pose_a @ pose_b, pixel_a + pixel_b),
     )
-    d_a, d_b, d_both = (dense(at.matrix, at) for at in (a, b, both))
+    d_a, d_b, d_both = (dense(at.matrix, at.cos, -at.sin) for at in (a, b, both))
     torch.testing.assert_close(d_a @ d_b, d_both, atol=1e-5, rtol=0)
-    torch.testing.assert_close(d_a @ dense(a.inverse, a), torch.eye(29).expand_as(d_a), atol=1e-5, rtol=0)
+    torch.testing.assert_close(d_a @ dense(a.inverse, a.cos, a.sin), torch.eye(29).expand_as(d_a), atol=1e-5, rtol=0)
     assert (d_a - torch.eye(29)).abs().amax((0, 1, 2, 3))[1:].min() > 0.1  # only the triv channel is left alone
 
 
@@ -152,7 +153,7 @@ def test_attention_is_the_papers_formula():
     block.translation_scale.data.fill_(0.7)
     poses, pixels, x = random_poses(1, 2), torch.randint(32, (1, 2, 3, 2)), torch.randn(1, 2, 3, ARGS.dim)
     scaled = transforms(cameras.rigid(poses[..., :3, :3], 0.7 * poses[..., :3, 3]), pixels)
-    d = dense(scaled.matrix, scaled).flatten(0, 2)
+    d = dense(scaled.matrix, scaled.cos, -scaled.sin).flatten(0, 2)
     relative = d[:, None] @ d.inverse()[None]  # D_i D_j^-1
     q = block.to_q(block.norm(x)).view(6, 2, 29)
     k, v = block.to_kv(block.norm(x)).view(6, 2, 2, 29).unbind(1)
@@ -239,8 +240,8 @@ def test_an_evaluation_leaves_no_workers_behind():
 def test_autocast_does_not_round_the_poses():
     at, x = transforms(random_poses(1, 2), torch.randint(32, (1, 2, 3, 2))), torch.randn(1, 2, 3, 2, 29)
     with torch.autocast("cpu", torch.bfloat16):
-        rounded = srt.transform(x, at.matrix, at)
-    assert torch.equal(rounded, srt.transform(x, at.matrix, at))
+        rounded = srt.transform(x, at.matrix, at.cos, at.sin)
+    assert torch.equal(rounded, srt.transform(x, at.matrix, at.cos, at.sin))
 
 
 @pytest.mark.cuda
