@@ -10,7 +10,7 @@ A mesh becomes cubes of 8^3 nodes, each with signed distance, colour, roughness 
 The VAE sees one cube's values, a patch, at a time. `model.model_type` chooses between two networks:
 
     conv  the published one, whose weights it loads
-    mlp   gated MLPs on each channel's lowest spatial frequencies, at about a thousandth of the cost
+    mlp   gated MLPs on each channel's lowest spatial frequencies, at under a hundredth of the time
 
 Departures from the paper: a batch is patches of many meshes. Fitting keeps the cubes where they were placed and
 refines only their values, gives sheets and thin walls a thickness, and puts no cube on buried faces.
