@@ -1,7 +1,7 @@
 """Train a hierarchical VAE over point clouds, then diffusion priors over its latents (Zeng et al. 2022, "LION").
 
     python train_prior.py                                       the demo: built-in shapes, two minutes on 2 cores
-    python train_prior.py configs/prior_cpu.yaml SHAPES         a laptop: both stages in 30 minutes
+    python train_prior.py configs/prior_cpu.yaml SHAPES         a laptop: both stages in about 30 minutes
     torchrun train_prior.py configs/prior.yaml SHAPES --wandb   2048 points, on GPUs
     python train_prior.py CONFIG --sample 100
     python train_prior.py CONFIG model.prior.condition=class --sample 8 --condition chair
