@@ -44,11 +44,13 @@ from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
 from common import camera_paths, cameras, metrics, patches, pictures, plane_sweep, ranks, signals
+from common.block_diagonal import transform
 from common.cameras import Cameras
 from common.checkpoint import load_weights
 from common.config import CONFIGS, load_config, split_overrides
 from common.cpu import tune_cpu
 from common.demo_scenes import demo_scenes
+from common.dropout import Dropout
 from common.errors import require, run_main
 from common.files import file_name
 from common.formats import gta, re10k
@@ -257,16 +259,6 @@ def make_transforms(args: ModelArgs, views: Cameras, pixels: Tensor, with_intrin
     return Transforms(matrix.float(), torch.linalg.inv_ex(matrix).inverse.float(), angles.cos(), angles.sin())
 
 
-def transform(x: Tensor, matrix: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Multiply the first channels of x [B, V, N, heads, d] by their view's matrix, and turn the rest in pairs."""
-    posed, turned = x.split([matrix.shape[-1], 2 * cos.shape[-1]], -1)
-    with torch.autocast(x.device.type, enabled=False):  # bf16 would round the poses
-        posed = (posed.flatten(2, 3).float() @ matrix.mT).view(posed.shape)
-    a, b = turned.unflatten(-1, (cos.shape[-1], 2)).unbind(-1)
-    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)
-    return torch.cat([posed, turned], -1).to(x.dtype)
-
-
 def mlp(widths: list[int], activation: Callable[[], nn.Module]) -> nn.Sequential:
     layers: list[nn.Module] = []
     for fan_in, fan_out in pairwise(widths):
@@ -291,9 +283,9 @@ class Block(nn.Module):
         self.to_kv = nn.Linear(args.dim, 2 * args.dim, bias=False)
         self.to_out = nn.Linear(args.dim, width)
         self.q_norm, self.k_norm = (nn.RMSNorm(args.dim // args.heads) if fast else nn.Identity() for _ in "qk")
-        self.dropout = nn.Dropout(args.dropout)
+        self.dropout = Dropout(args.dropout)
         widen, gelu, narrow = mlp([width, 2 * args.dim, width], nn.GELU)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), widen, gelu, nn.Dropout(args.dropout), narrow)
+        self.mlp = nn.Sequential(nn.LayerNorm(width), widen, gelu, self.dropout, narrow)
         for linear in (self.to_q, self.to_kv, self.to_out):
             std = linear.in_features**-0.5
             nn.init.trunc_normal_(linear.weight, std=std, a=-2 * std, b=2 * std)
@@ -309,17 +301,19 @@ class Block(nn.Module):
             in_matrix = F.pad(torch.block_diag(*[in_pose] * (args.se3 // 4)), (args.triv, args.so3) * 2)
             self.register_buffer("is_translation", in_matrix.bool(), persistent=False)
 
-    def scaled(self, matrix: Tensor) -> Tensor:
-        """D or D^-1 with this layer's own unit of length."""
+    def scaled(self, at: Transforms) -> tuple[Tensor, Tensor]:
+        """The views' blocks of D and of D^-1, with this layer's own unit of length."""
         if self.translation_scale is None:
-            return matrix
-        return torch.where(self.is_translation, matrix * self.translation_scale, matrix)
+            return at.matrix, at.inverse
+        factors = torch.where(self.is_translation, self.translation_scale, 1)
+        return factors * at.matrix, factors * at.inverse
 
     def keys_and_values(self, tokens: Tensor, at: Transforms | None) -> tuple[Tensor, Tensor]:
         k, v = self.to_kv(tokens).unflatten(-1, (2, self.heads, -1)).unbind(-3)  # [B, V, N, heads, d]
         k = self.k_norm(k)
         if at is not None:
-            k, v = (transform(x, self.scaled(at.inverse), at.cos, at.sin) for x in (k, v))  # D^-1 k, D^-1 v
+            matrix, inverse = self.scaled(at)
+            k, v = (transform(x, inverse, at.cos, at.sin, matrix) for x in (k, v))  # D^-1 k, D^-1 v
         return k.flatten(1, 2).transpose(1, 2), v.flatten(1, 2).transpose(1, 2)  # [B, heads, V N, d]
 
     def forward(self, x: Tensor, at: Transforms | None, memory: tuple[Tensor, Tensor] | None = None) -> Tensor:
@@ -328,10 +322,11 @@ class Block(nn.Module):
         k, v = memory or self.keys_and_values(normed, at)
         q = self.q_norm(self.to_q(normed).unflatten(-1, (self.heads, -1)))  # [B, V, N, heads, d]
         if at is not None:
-            q = transform(q, self.scaled(at.matrix).mT, at.cos, at.sin)  # D^T q
+            matrix, inverse = self.scaled(at)
+            q = transform(q, matrix.mT, at.cos, at.sin, inverse.mT)  # D^T q
         out = F.scaled_dot_product_attention(q.flatten(1, 2).transpose(1, 2), k, v).transpose(1, 2).reshape(q.shape)
         if at is not None:
-            out = transform(out, self.scaled(at.matrix), at.cos, -at.sin)  # D out
+            out = transform(out, matrix, at.cos, -at.sin)  # D out
         x = x + self.dropout(self.to_out(out.flatten(-2)))
         return x + self.dropout(self.mlp(x))
 
@@ -394,7 +389,8 @@ class PixelDecoder(nn.Module):
             x, at = self.query_mlp(ray_code(self.args, views, pixels)).float(), None
         for block, memory in zip(self.blocks, scene.memory, strict=True):
             x = block(x, at, memory)
-        return self.render_mlp(x).float().sigmoid()[..., None, :]
+        colours = self.render_mlp(x.flatten(0, 2))  # flat, or each in-place activation would copy its gradient
+        return colours.float().sigmoid().view(*x.shape[:3], 1, 3)
 
 
 def locate_patches(args: ModelArgs, views: Cameras, corners: Tensor) -> tuple[Tensor, Transforms]:

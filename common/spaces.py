@@ -46,7 +46,8 @@ class Space(nn.Module):
     def localise(self, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         """World rays [R, 3] in float64 as local ones [3, R] in float32."""
         origins = self.frame[:3, :3] @ origins.T + self.frame[:3, 3:]
-        return origins.float(), F.normalize(self.frame[:3, :3] @ directions.T, dim=0).float()
+        directions = self.frame[:3, :3] @ directions.T
+        return origins.float(), (directions * (directions * directions).sum(0).rsqrt()).float()
 
     def warp(self, x: Tensor) -> Tensor:
         if self.kind == "frustum":

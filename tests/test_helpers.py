@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from common import camera_paths, cameras, metrics
+from common.dropout import Dropout
 from common.errors import UserError
 from common.formats.images import read_rgb
 from common.muon import Muon, orthogonalise
@@ -124,3 +125,15 @@ def test_every_kind_of_png_gives_its_colours(tmp_path, image, colour):
 def test_an_image_past_the_limit_is_refused_from_its_header():
     with pytest.raises(UserError, match="limit of 256,000,000 pixels"):
         read_rgb(b"P6 20000 20000 255 ")
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.1, 0.5])
+def test_dropout_drops_each_element_independently_at_its_rate(rate):
+    layer, x = Dropout(rate), torch.ones(50, 8, requires_grad=True)
+    outputs = torch.stack([layer(x) for _ in range(2000)])
+    dropped = (outputs == 0).flatten(1).float()
+    assert outputs.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
+    assert (dropped.mean(0) - rate).abs().max() < 5 * (rate * (1 - rate) / 2000) ** 0.5
+    assert dropped.sum(1).var().item() == pytest.approx(400 * rate * (1 - rate), rel=0.15)
+    torch.testing.assert_close(torch.autograd.grad(outputs.sum(), x)[0], outputs.sum(0), rtol=1e-4, atol=0)
+    assert layer.eval()(x) is x

@@ -261,3 +261,30 @@ def test_half_precision_stays_close_and_ends_in_single(model_type):
     with torch.autocast("cpu", torch.bfloat16):
         rounded = model(batch)
     assert rounded.dtype == torch.float32 and 0 < (rounded - model(batch)).abs().mean() < 0.02
+
+
+@pytest.mark.parametrize("keeps_result", [False, True])
+@pytest.mark.parametrize("posed, turns", [(4, 2), (0, 3), (5, 0)])
+def test_the_transforms_gradients_match_finite_differences(keeps_result, posed, turns):
+    x, matrix, angles = (
+        torch.randn(shape, dtype=torch.float64)
+        for shape in [(1, 2, 3, 2, posed + 2 * turns), (1, 2, posed, posed), (1, 2, 3, 1, turns)]
+    )
+
+    def transformed(x, matrix):
+        return srt.transform(x, matrix, angles.cos(), angles.sin(), matrix.detach().inverse() if keeps_result else None)
+
+    assert torch.autograd.gradcheck(transformed, (x.requires_grad_(), matrix.requires_grad_()))
+
+
+@pytest.mark.parametrize("model_type", ["tsrt", "fast"])
+def test_each_layers_unit_of_length_gets_its_true_gradient(model_type):
+    _, model, batch = tiny(model_type)
+    model.eval()(batch).square().mean().backward()
+    for block in (*model.encoder.blocks, *model.decoder.blocks):
+        scale, losses = block.translation_scale, []
+        with torch.no_grad():
+            for change in (0.005, -0.01, 0.005):
+                scale += change
+                losses.append(model(batch).double().square().mean().item())
+        assert scale.grad.item() == pytest.approx((losses[0] - losses[1]) / 0.01, rel=0.03)

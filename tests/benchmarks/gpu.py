@@ -9,19 +9,24 @@ With `--tiny` it takes the tests' configs, which a CPU can run.
 """
 
 import argparse
+import io
 import json
 import math
 import os
 import signal
 import sys
 import tempfile
+import warnings
+from contextlib import redirect_stdout
+from itertools import repeat
 from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.benchmark import Timer
+from torch.utils.flop_counter import FlopCounterMode
 
-from tests.jobs import FIXTURES, FOREVER, ROOT, SCRIPTS, Job, finish
+from tests.jobs import FIXTURES, FOREVER, MODES, ROOT, SCRIPTS, Job, finish
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CARDS = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0"), "OMP_NUM_THREADS": str(os.cpu_count())}
@@ -39,28 +44,15 @@ PAPER_SIZED = {  # name: script, config, overrides
     "prior_stage_2": ("prior", "prior", [*SHAPES, "training.vae_steps=0"]),
     "prior_primitives": ("prior_primitives", "prior_primitives", [*SHAPES, "model.vae_checkpoint=vae.pt"]),
 }
-COUNT = """
-import json, warnings
-from torch.utils.flop_counter import FlopCounterMode
-def train_step(*arguments, step=train_step):
-    if arguments[5] != 1:  # the second step, which is still part of the warm-up
-        return step(*arguments)
-    with FlopCounterMode(display=False) as counter, warnings.catch_warnings(record=True) as heard:
-        warnings.simplefilter("always")
-        torch.cuda.is_available() and torch.cuda.set_sync_debug_mode("warn")
-        losses = step(*arguments)
-        torch.cuda.is_available() and torch.cuda.set_sync_debug_mode("default")
-    syncs = sum("synchronizing" in str(warning.message) for warning in heard)
-    print(json.dumps({"gflop": counter.get_total_flops() / 1e9, "syncs": syncs}))
-    return losses
+# A card cannot hold two NCCL ranks, so one rank goes through DDP.
+WITH_DDP = """
+def wrap_model(model, *_):
+    return DistributedDataParallel(model)
 """
-PROFILE = """
-def speed_test(step, batches, *_):
-    for it in range(4):
-        with torch.profiler.profile() as profile:
-            step(next(batches), it, lambda phase: None)
-    where = "device" if torch.cuda.is_available() else "cpu"
-    print(profile.key_averages().table(sort_by=f"self_{where}_time_total", row_limit=25))
+MEASURE = """
+def speed_test(step, batches, *rest, timed=speed_test):
+    from tests.benchmarks import gpu
+    gpu.{}(step, next(batches), lambda batches: timed(step, batches, *rest))
 """
 
 
@@ -69,54 +61,77 @@ def matrix_rate():
     side, dtype = (8192, torch.bfloat16) if DEVICE == "cuda" else (2048, torch.float32)
     x = torch.randn(side, side, device=DEVICE, dtype=dtype)
     timer = Timer("x @ x", globals={"x": x}, num_threads=torch.get_num_threads())
-    return 2 * side**3 / timer.blocked_autorange(min_run_time=1).median / 1e9
+    return 2 * side**3 / timer.blocked_autorange(min_run_time=0.5).median / 1e9
 
 
 def demo(name, folder, tiny):
-    job = Job(name, folder / "run", config=None if tiny else ROOT / f"configs/{name}_demo.yaml")
+    job = Job(name, folder / "run", config=None if tiny or name in MODES else ROOT / f"configs/{name}_demo.yaml")
     process = job.start(*FOREVER, "training.print_every=1", ranks=1, env=CARDS)
     job.wait_until_training(process)
     process.send_signal(signal.SIGTERM)
     finish(process)
     stopped = job.checkpoint()["it"]
-    assert f"at it {stopped}" in job.run("--exit-after", stopped + (10 if tiny else 400), ranks=1, env=CARDS).stdout
+    resumed = job.altered(WITH_DDP).run("--exit-after", stopped + (10 if tiny else 400), ranks=1, env=CARDS)
+    assert f"at it {stopped}" in resumed.stdout
     there, here = job.rows("val")[-1], job.scores()
-    key = "loss" if name == "prior" else "psnr"
+    key = "loss" if name.startswith("prior") else "psnr"
     assert math.isclose(there[key], here[key], rel_tol=0.03) and any((job.folder / "vis").iterdir()), (there, here)
     print(f"{name}: stopped at it {stopped}; {key} is {there[key]:.4g} on {DEVICE} and {here[key]:.4g} on the CPU")
 
 
 def sized(name, folder, tiny):
     script, config, words = PAPER_SIZED[name]
+    timing = ["training.num_workers=0", "training.compile=true", "training.speed_test_steps=12", "--speed_test"]
     if tiny:
-        return Job(script, folder / "run"), ["--speed_test", 1]
+        return Job(script, folder / "run"), timing
     if name == "prior_primitives":  # a step's cost depends on the VAE's sizes alone
         checkpoint = torch.load(FIXTURES / "format_1/vae/model.pt", weights_only=True)
         checkpoint["config"]["data"]["num_prims"] = 2048
         torch.save(checkpoint, folder / "vae.pt")
-    job = Job(script, folder / "run", config=ROOT / f"configs/{config}.yaml")
-    return job, [*words, "training.speed_test_steps=20", "--speed_test", 1]
+    return Job(script, folder / "run", config=ROOT / f"configs/{config}.yaml"), [*words, *timing]
 
 
-def output_of(job, words):
-    result = finish(job.start(*words, env=CARDS), timeout=900)
-    return result.stdout if result.returncode == 0 else json.dumps({"failed": result.stderr.splitlines()[-1]})
+def unmarked(phase):
+    pass
 
 
-def speed(name, folder, tiny):
-    (job, words), rate, figures = sized(name, folder, tiny), matrix_rate(), {}
-    for each, compiled in ((job.altered(COUNT), False), (job, True)):
-        for line in output_of(each, [*words, f"training.compile={compiled}"]).splitlines():
-            figures |= json.loads(line) if line.startswith("{") else {}
-        if "failed" not in figures:
-            figures["share"] = round(figures["gflop"] / figures["ms_per_step"] * 1e3 / rate, 3)
-        print(name, json.dumps({"compile": compiled, "matrix_rate": round(rate)} | figures), flush=True)
-        figures = {key: figures[key] for key in figures.keys() & {"gflop", "failed"}}
+def host_syncs(step, batch):
+    if DEVICE == "cpu":
+        return None
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        step(batch, 1, unmarked)
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in heard)
 
 
-def profile(name, folder, tiny):
-    job, words = sized(name, folder, tiny)
-    print(output_of(job.altered(PROFILE), words))
+def speed(step, batch, timed):
+    """One batch is repeated, as drawing built-in data takes longer than a GPU's step."""
+    rate = matrix_rate()
+    with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
+        step(batch, 0, unmarked)
+    for stance in ("force_eager", "default"):
+        with torch.compiler.set_stance(stance), redirect_stdout(io.StringIO()) as report:
+            step(batch, 0, unmarked)
+            if DEVICE == "cuda":
+                torch.cuda.reset_peak_memory_stats()  # autotuning takes what is free
+            timed(repeat(batch))
+            figures = json.loads(report.getvalue().splitlines()[-1]) | {"syncs": host_syncs(step, batch)}
+        gflop = counter.get_total_flops() / 1e9
+        figures |= {"gflop": round(gflop), "matrix_rate": round(rate)}
+        figures["share"] = round(gflop / figures["ms_per_step"] * 1e3 / rate, 3)
+        print(json.dumps({"compile": stance == "default"} | figures), flush=True)
+
+
+def profile(step, batch, timed):
+    for stance in ("force_eager", "default"):
+        with torch.compiler.set_stance(stance):
+            step(batch, 0, unmarked)
+            with torch.profiler.profile() as profiler:
+                step(batch, 1, unmarked)
+        where = "device" if DEVICE == "cuda" else "cpu"
+        print(profiler.key_averages().table(sort_by=f"self_{where}_time_total", row_limit=40), flush=True)
 
 
 if __name__ == "__main__":
@@ -127,6 +142,12 @@ if __name__ == "__main__":
     args = parser.parse_args()
     if args.part == "tests":
         sys.exit(pytest.main(["-m", "cuda", str(ROOT / "tests")]))
-    for name in args.names or (SCRIPTS if args.part == "demos" else PAPER_SIZED):
+    for name in args.names or (SCRIPTS + MODES if args.part == "demos" else PAPER_SIZED):
         with tempfile.TemporaryDirectory() as folder:
-            {"demos": demo, "speed": speed, "profile": profile}[args.part](name, Path(folder), args.tiny)
+            if args.part == "demos":
+                demo(name, Path(folder), args.tiny)
+            else:
+                print(name, flush=True)
+                job, words = sized(name, Path(folder), args.tiny)
+                if job.altered(MEASURE.format(args.part)).start(*words, env=CARDS, stdout=None, stderr=None).wait():
+                    sys.exit(f"{name} failed")
