@@ -3,10 +3,15 @@ model:
   cell_pixels: 1
   resolution: 256
   max_cells: 500_000
+  min_weight: 3e-3
 training:
   batch_size: 4096
-  max_it: 1500
-  decay_it: 1500
-  decay_rate: 0.2
-  refine_at: [80, 170, 320, 600, 1000]
-  survey_rays: 500_000
+  max_it: 1200
+  lr: 0.2
+  mlp_lr_factor: 0.015
+  lr_warmup: 550
+  decay_it: 650
+  decay_rate: 0.08
+  refine_at: [100, 200, 330, 550]
+  survey_rays: 400_000
+  keep_weight: 0.05
