@@ -180,7 +180,8 @@ def augment(cubes: Primitives, rng: np.random.Generator) -> Primitives:
     """Apply one of a cube's 48 symmetries about the origin, and shuffle red, green and blue."""
     axes, mirrored, channels = rng.permutation(3), rng.random(3) < 0.5, [0, *(1 + rng.permutation(3)), 4, 5]  # z, y, x
     nodes = torch.arange(NODES**3).view([NODES] * 3).permute(*axes).flip(np.flatnonzero(mirrored).tolist())
-    values = cubes.values[:, channels].flatten(2).gather(2, nodes.flatten().expand(len(cubes.srt), CHANNELS, -1))
+    sources = torch.tensor(channels)[:, None] * NODES**3 + nodes.flatten()
+    values = cubes.values.flatten(1).gather(1, sources.flatten().expand(len(cubes.srt), -1))
     centres = cubes.srt[:, 3 - axes] * torch.from_numpy(1 - 2 * mirrored)
     return Primitives(torch.cat([cubes.srt[:, :1], centres.flip(1)], 1), values.view(cubes.values.shape))
 

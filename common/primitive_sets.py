@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from common import demo_shapes
-from common.formats.primx import IN_PLACE, map_primitives
+from common.formats.primx import IN_PLACE, map_primitives, read_cubes
 from common.order import random_for
 from common.prepared import data_folder
 from common.primitive_cache import fit_folder
@@ -24,6 +25,12 @@ class Shape(NamedTuple):
     size: int  # in primitives
     load: Callable[[], tuple[Primitives, list[float]]]  # in half precision, with the scale and shift back to the source
     content: str = ""  # changes whenever the primitives do
+    file: Path | None = None  # of the fit, if there is one
+
+    def read_cubes(self, numbers: np.ndarray) -> Primitives:
+        if self.file:
+            return read_cubes(self.file, numbers.tolist())
+        return Primitives(*(part.index_select(0, torch.from_numpy(numbers)) for part in self.load()[0]))
 
 
 class Shapes(list[Shape]):
@@ -36,9 +43,8 @@ class Shapes(list[Shape]):
 
     def read_cubes(self, numbers: np.ndarray) -> Primitives:
         owners, parts = np.searchsorted(self.starts, numbers, side="right") - 1, []
-        for run in np.split(np.arange(len(numbers)), np.flatnonzero(np.diff(owners)) + 1):
-            index = torch.from_numpy(numbers[run] - self.starts[owners[run[0]]])
-            parts.append([part.index_select(0, index) for part in self[owners[run[0]]].load()[0]])
+        for first, last in pairwise([0, *np.flatnonzero(np.diff(owners)) + 1, len(numbers)]):
+            parts.append(self[owners[first]].read_cubes(numbers[first:last] - self.starts[owners[first]]))
         return Primitives(*map(torch.cat, zip(*parts, strict=True)))
 
 
@@ -66,8 +72,7 @@ def folder_shapes(path: str | None, cache_dir: str, count: int) -> dict[str, Sha
     fits = fit_folder(root, Path(cache_dir).expanduser().resolve(), count)
     found: dict[str, list[Shape]] = {split: [] for split in SPLITS}
     for name, fit in sorted(fits.items(), key=lambda item: item[1]):
-        content = f"{fit.digest} {Path(fit.file).name}"
-        found[split_of(fit.digest)].append(
-            Shape(name, fit.digest, fit.size, partial(map_primitives, Path(fit.file)), content)
-        )
+        file = Path(fit.file)
+        shape = Shape(name, fit.digest, fit.size, partial(map_primitives, file), f"{fit.digest} {file.name}", file)
+        found[split_of(fit.digest)].append(shape)
     return {split: Shapes(shapes) for split, shapes in found.items()}

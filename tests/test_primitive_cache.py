@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from common.errors import UserError
-from common.formats.primx import map_primitives, read_primitives
+from common.formats.primx import map_primitives, read_cubes, read_primitives
 from common.primitive_cache import fit_folder
 from common.primitive_sets import folder_shapes
 from common.splits import find_files, split_of
@@ -111,12 +111,14 @@ def test_linked_folders_are_followed_once(data, tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("zipped", [True, False])
-def test_a_mapped_file_equals_the_whole_one_however_its_tensors_lie(tmp_path, dtype, zipped):
+@pytest.mark.parametrize("interleaved", [True, False])
+def test_parts_of_a_file_equal_the_whole_one_however_its_tensors_lie(tmp_path, dtype, zipped, interleaved):
     for count in (5, 7):  # the file is replaced
-        shared = torch.rand(count + 1, 4 + 3072).to(dtype)[1:]
-        state = {"srt_param": torch.nn.Parameter(shared[:, :4]), "feat_param": shared[:, 4:]}
+        srt, values = torch.rand(count + 1, 4 + 3072).to(dtype).split([4, 3072], 1)
+        srt, values = (part[1:] if interleaved else part.contiguous()[1:] for part in (srt, values))
+        state = {"srt_param": torch.nn.Parameter(srt), "feat_param": values}
         content = {"other": torch.ones(3), "loss": np.float64(1), "model_state_dict": state}
-        torch.save(content, tmp_path / "fit.pt", _use_new_zipfile_serialization=zipped)
-        torch.testing.assert_close(
-            *(read(tmp_path / "fit.pt") for read in (map_primitives, read_primitives)), rtol=0, atol=0
-        )
+        torch.save(content, file := tmp_path / "fit.pt", _use_new_zipfile_serialization=zipped)
+        whole, numbers = read_primitives(file), [count - 1, 0, 2, 2]
+        torch.testing.assert_close(map_primitives(file), whole, rtol=0, atol=0)
+        torch.testing.assert_close(list(read_cubes(file, numbers)), [x[numbers] for x in whole[0]], rtol=0, atol=0)

@@ -1,5 +1,6 @@
 """3DTopia-XL's files: fitted primitives ("PrimX"), and the weights of its VAE."""
 
+import os
 import re
 import zipfile
 from functools import lru_cache
@@ -36,30 +37,34 @@ def read_primitives(path: Path) -> tuple[Primitives, list[float]]:
     return primitives, placement
 
 
-@lru_cache(maxsize=4096)
-def _layout(path: Path, stamp: tuple) -> tuple[Primitives, list[float]]:
-    """Tensors without content, which know where in the file theirs lies."""
-    return _unpack(load_safely(path, map_location="meta"))
-
-
 def map_primitives(path: Path) -> tuple[Primitives, list[float]]:
-    """The same for a file that has been checked before. Only the cubes that are used get read.
-
-    Each call maps the file anew: mappings that were kept would fill the process with every page that it ever read.
-    """
-
-    def mapped(like: Any) -> torch.Tensor:
-        storage = like.untyped_storage()
-        numbers = content[storage._checkpoint_offset :][: storage.nbytes()].view(like.dtype)
-        return numbers.as_strided(like.shape, like.stride(), numbers.storage_offset() + like.storage_offset())
-
+    """The same for a file that has been checked before. Only the cubes that are used get read."""
     with reading(path):
-        status = path.stat()
-        layout, placement = _layout(path, (status.st_size, status.st_mtime_ns))
-        if getattr(layout.srt.untyped_storage(), "_checkpoint_offset", None) is None:  # an old file, or an old torch
-            return _unpack(load_safely(path, map_location="cpu", mmap=zipfile.is_zipfile(path)))
-        content = torch.from_file(str(path), size=status.st_size, dtype=torch.uint8)
-        return Primitives(*map(mapped, layout)), placement
+        return _unpack(load_safely(path, map_location="cpu", mmap=zipfile.is_zipfile(path)))
+
+
+@lru_cache(maxsize=4096)
+def _layout(path: Path, stamp: tuple) -> list[tuple[int, int, torch.Tensor]] | None:
+    """For srt and for the values: the first cube's place in the file, a cube's bytes, and an empty tensor like them."""
+    layout = []
+    for like in _unpack(load_safely(path, map_location="meta"))[0]:
+        start = getattr(like.untyped_storage(), "_checkpoint_offset", None)
+        if start is None or not like.is_contiguous():  # an old file, an old torch, or a transposed tensor
+            return None
+        layout.append((start + like.storage_offset() * like.itemsize, like[0].nbytes, like))
+    return layout
+
+
+def read_cubes(path: Path, numbers: list[int]) -> Primitives:
+    """Some cubes of a checked file. Mapping it each time is slow, and mappings that are kept fill the memory."""
+    with reading(path), path.open("rb", buffering=0) as file:
+        status, parts = os.fstat(file.fileno()), []
+        if not (layout := _layout(path, (status.st_size, status.st_mtime_ns))):
+            return Primitives(*(part[numbers] for part in map_primitives(path)[0]))
+        for start, size, like in layout:
+            content = bytearray().join([os.pread(file.fileno(), size, start + size * number) for number in numbers])
+            parts.append(torch.frombuffer(content, dtype=like.dtype).view(len(numbers), *like.shape[1:]))
+        return Primitives(*parts)
 
 
 def encode_primitives(primitives: Primitives, placement: list[float]) -> memoryview:
