@@ -44,7 +44,7 @@ from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
 from common import camera_paths, cameras, metrics, patches, pictures, plane_sweep, ranks, signals
-from common.block_diagonal import transform
+from common.block_diagonal import along_diagonal, transform
 from common.cameras import Cameras
 from common.checkpoint import load_weights
 from common.config import CONFIGS, load_config, split_overrides
@@ -246,17 +246,15 @@ class Transforms(NamedTuple):
 
 def make_transforms(args: ModelArgs, views: Cameras, pixels: Tensor, with_intrinsics: bool = False) -> Transforms:
     """The transforms of tokens that stand at `pixels` [..., N, 2]."""
-    harmonics = cameras.rotate_harmonics(views.world_to_camera[..., :3, :3])
     pose = cameras.projection(views) if with_intrinsics else views.world_to_camera
-    matrix = torch.diag_embed(pose.new_ones(*pose.shape[:2], args.triv + args.se3 + args.so3))
-    start = args.triv
-    for block in [pose] * (args.se3 // 4) + [*harmonics] * (args.so3 // 8):
-        end = start + block.shape[-1]
-        matrix[..., start:end, start:end] = block
-        start = end
-    frequencies = 2 * math.pi * 2.0 ** torch.arange(1 - args.so2 // 4, 1, device=pose.device)
+    harmonics = [*cameras.rotate_harmonics(views.world_to_camera[..., :3, :3])] * (args.so3 // 8)
+    one, empty = pose[..., 3:, 3:], pose[..., :0, :0]  # the blocks of a triv channel, and of a head that only turns
+    blocks = [*[one] * args.triv, *[pose] * (args.se3 // 4), *harmonics]
+    inverses = [*[one] * args.triv, *[torch.linalg.inv_ex(pose).inverse] * (args.se3 // 4), *(x.mT for x in harmonics)]
+    matrix, inverse = (along_diagonal([empty, *each]).float() for each in (blocks, inverses))
+    frequencies = cameras.frequencies(2 - args.so2 // 4, args.so2 // 4, pose.device)  # up to one turn across the image
     angles = (frequencies[:, None] * (pixels / views.size[:, :, None])[..., None, :]).flatten(-2)[..., None, :]
-    return Transforms(matrix.float(), torch.linalg.inv_ex(matrix).inverse.float(), angles.cos(), angles.sin())
+    return Transforms(matrix, inverse, angles.cos(), angles.sin())
 
 
 def mlp(widths: list[int], activation: Callable[[], nn.Module]) -> nn.Sequential:
@@ -357,9 +355,9 @@ class PixelEncoder(nn.Module):
         B, V, H, W, _ = images.shape
         stride, at = 2**self.args.conv_blocks, None
         if self.geometric:
-            at = make_transforms(self.args, views, cameras.pixel_grid(H, W, stride, images.device) + stride // 2)
+            at = make_transforms(self.args, views, cameras.shared_grid(H, W, stride, images.device) + stride // 2)
         else:
-            rays = ray_code(self.args, views, cameras.pixel_grid(H, W, 1, images.device))
+            rays = ray_code(self.args, views, cameras.shared_grid(H, W, 1, images.device))
             images = torch.cat([images, rays.view(B, V, H, W, -1)], -1)
         features = self.convs(images.flatten(0, 1).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # channels stay last
         x = self.to_tokens(features.reshape(B, V, -1, features.shape[-1])).float()  # [B, V, N, C]
@@ -412,7 +410,7 @@ class PatchEncoder(nn.Module):
     def forward(self, images: Tensor, views: Cameras) -> tuple[Tensor, Transforms]:
         size, (H, W) = self.args.patch_size, images.shape[2:4]
         colours = patches.cut(4 * (images - images.mean((1, 2, 3), keepdim=True)), size)
-        rays, at = locate_patches(self.args, views, cameras.pixel_grid(H, W, size, images.device))
+        rays, at = locate_patches(self.args, views, cameras.shared_grid(H, W, size, images.device))
         x = (self.from_colours(colours) + self.from_ray(rays)).float()
         for block in self.blocks:
             x = block(x, at)

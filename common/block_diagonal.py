@@ -1,9 +1,18 @@
 """Multiply tokens by block-diagonal matrices: one block that a view's tokens share, then 2x2 turns of their own."""
 
+from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+
+def along_diagonal(blocks: list[Tensor]) -> Tensor:
+    """torch.block_diag for batches of square blocks."""
+    ends = list(accumulate(block.shape[-1] for block in blocks))
+    rows = [F.pad(block, (end - block.shape[-1], ends[-1] - end)) for block, end in zip(blocks, ends, strict=True)]
+    return torch.cat(rows, -2)
 
 
 def _multiply(x: Tensor, matrix: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

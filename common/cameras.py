@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.constants import constant
+
 
 class Cameras(NamedTuple):
     world_to_camera: Tensor  # [..., 4, 4]
@@ -70,10 +72,15 @@ def plucker(cameras: Cameras, pixels: Tensor) -> Tensor:
     return torch.cat([directions, torch.linalg.cross(positions(cameras)[..., None, :], directions)], -1)
 
 
+@constant
+def frequencies(first: int, count: int, device: torch.device) -> Tensor:
+    """pi 2^k, with k counting from `first`."""
+    return math.pi * 2.0 ** torch.arange(first, first + count, device=device)
+
+
 def octaves(x: Tensor, first: int, count: int) -> Tensor:
     """The sines, then the cosines, of pi 2^k x for each coordinate of x, with k counting from `first`."""
-    frequencies = math.pi * 2.0 ** torch.arange(first, first + count, device=x.device)
-    angles = (x.float()[..., None] * frequencies).flatten(-2)
+    angles = (x.float()[..., None] * frequencies(first, count, x.device)).flatten(-2)
     return torch.cat([angles.sin(), angles.cos()], -1)
 
 
@@ -81,6 +88,9 @@ def pixel_grid(height: int, width: int, step: int = 1, device: torch.device | No
     """Every `step`th row and column, as [P, 2] in reading order."""
     rows, columns = torch.arange(0, height, step, device=device), torch.arange(0, width, step, device=device)
     return torch.stack(torch.meshgrid(rows, columns, indexing="ij"), -1).flatten(0, 1)
+
+
+shared_grid = constant(pixel_grid)
 
 
 def subsample(images: Tensor, cameras: Cameras, step: int) -> tuple[Tensor, Cameras]:
@@ -99,19 +109,21 @@ def look_at(position: Tensor, target: Tensor, up: Tensor) -> Tensor:
     return invert(rigid(torch.stack([right, torch.linalg.cross(forward, right), forward], -1), position))
 
 
+@constant
+def _quadratic_forms(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The harmonics of degree 2 as flattened symmetric matrices [5, 9]. They are orthonormal."""
+    x, y, z = torch.eye(3, dtype=dtype, device=device)
+    xx, yy, zz, xy, yz, xz = (
+        (a.outer(b) + b.outer(a)).flatten() / math.sqrt(2) for a, b in ((x, x), (y, y), (z, z), (x, y), (y, z), (x, z))
+    )
+    return torch.stack([xy, yz, (2 * zz - xx - yy) / (2 * math.sqrt(3)), xz, (xx - yy) / 2])
+
+
 def rotate_harmonics(rotation: Tensor) -> tuple[Tensor, Tensor]:
     """The 3x3 and 5x5 matrices D with harmonics(rotation x) = D harmonics(x), for degrees 1 and 2.
 
     The harmonics are (y, z, x) and (xy, yz, (2zz - xx - yy) / (2 sqrt 3), xz, (xx - yy) / 2).
     """
-
-    def forms(x: Tensor, y: Tensor, z: Tensor) -> Tensor:
-        """Degree 2 as quadratic forms [..., 5, 9] of the axes x, y, z. They are orthonormal."""
-        xx, yy, zz, xy, yz, xz = (
-            (a[..., :, None] * b[..., None, :] + b[..., :, None] * a[..., None, :]).flatten(-2) / math.sqrt(2)
-            for a, b in ((x, x), (y, y), (z, z), (x, y), (y, z), (x, z))
-        )
-        return torch.stack([xy, yz, (2 * zz - xx - yy) / (2 * math.sqrt(3)), xz, (xx - yy) / 2], -2)
-
-    axes = torch.eye(3, dtype=rotation.dtype, device=rotation.device)
-    return rotation.roll((-1, -1), (-2, -1)), forms(*rotation.unbind(-2)) @ forms(*axes).mT
+    forms = _quadratic_forms(rotation.dtype, rotation.device)
+    on_both_sides = (rotation[..., :, None, :, None] * rotation[..., None, :, None, :]).flatten(-2).flatten(-3, -2)
+    return rotation.roll((-1, -1), (-2, -1)), forms @ on_both_sides @ forms.mT

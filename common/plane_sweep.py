@@ -42,7 +42,7 @@ def sweep(colours: Tensor, inputs: Cameras, targets: Cameras, corners: Tensor, s
     `colours` [B, V, H, W, 3] should be centred on 0. The features are each weighting's mean colour, then the logarithms
     of their variances and mean squares, the share of the inputs that see the point, and the least square of any.
     """
-    pixels = corners[..., None, :] + cameras.pixel_grid(size, size, 1, corners.device)
+    pixels = corners[..., None, :] + cameras.shared_grid(size, size, 1, corners.device)
     B, V, N, S, _ = pixels.shape
     with torch.autocast(colours.device.type, enabled=False):
         directions = cameras.ray_directions(targets, pixels.flatten(2, 3)).view(B, V * N, S, 3)

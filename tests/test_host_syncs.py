@@ -1,4 +1,4 @@
-"""A pass through a transformer or the VAE must neither wait for a GPU nor send it anything."""
+"""A pass through a transformer or the VAE must not wait for a GPU, send it anything, or rebuild a constant."""
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ from tests import test_prior_conditions, test_prior_primitives, test_srt_model
 from tests.jobs import ROOT
 
 STALLS = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "lift_fresh", "_linalg_check_errors")
+CONSTANTS = ("arange", "eye", "linspace", "logspace")
 
 
 class Stalls(TorchDispatchMode):
@@ -22,25 +23,34 @@ class Stalls(TorchDispatchMode):
         self.found = []
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        self.found += [name for name in STALLS if name in str(function)]
+        self.found += [name for name in STALLS + CONSTANTS if name in str(function)]
         return function(*arguments, **(options or {}))
 
 
 def stalls(script, config, model, batch):
-    with Stalls() as mode:
-        script.compute_loss(model.train()(batch), batch, config.training)["loss"].backward()
+    for _ in range(2):  # the first pass makes the constants
+        with Stalls() as mode:
+            script.compute_loss(model.train()(batch), batch, config.training)["loss"].backward()
     return mode.found
 
 
 def test_stalls_are_noticed():
     with Stalls() as mode:
         torch.tensor([1.0]).item()
-    assert mode.found == ["lift_fresh", "_local_scalar_dense"]
+        torch.arange(2)
+    assert mode.found == ["lift_fresh", "_local_scalar_dense", "arange"]
 
 
 @pytest.mark.parametrize("model_type", test_srt_model.MODEL_TYPES)
 def test_srt(model_type):
     assert stalls(train_srt, *test_srt_model.tiny(model_type)) == []
+
+
+@pytest.mark.parametrize("model_type", test_srt_model.MODEL_TYPES)
+def test_srt_compiles_into_one_graph(model_type):
+    _, model, batch = test_srt_model.tiny(model_type)
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(batch), model(batch))
 
 
 @pytest.mark.parametrize("model_type", ["conv", "mlp"])
