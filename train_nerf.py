@@ -281,7 +281,7 @@ class Grid(nn.Module):
 
     def lay_out(self, coordinates: Tensor, placement: Tensor) -> int:
         """Take these cells, and count their vertices."""
-        self.register_buffer("coordinates", coordinates.short())
+        self.register_buffer("coordinates", coordinates.int())  # NCCL takes no int16
         self.register_buffer("placement", placement)
         self.cells, self.width = index_cells(coordinates), placement[3].item()
         self.box = placement[:3] + self.width * torch.stack([coordinates.amin(0), coordinates.amax(0) + 1])

@@ -267,6 +267,11 @@ def mlp(widths: list[int], activation: Callable[[], nn.Module]) -> nn.Sequential
     return nn.Sequential(*layers[:-1])
 
 
+class HeadNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:  # the fused kernel needs the gain in x's precision
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), 2**-23)
+
+
 class Block(nn.Module):
     """Pre-norm attention and MLP on x [B, V, N, C]. With transforms, token i reads token j through D_i D_j^-1."""
 
@@ -280,7 +285,7 @@ class Block(nn.Module):
         self.to_q = nn.Linear(width, args.dim, bias=False)
         self.to_kv = nn.Linear(args.dim, 2 * args.dim, bias=False)
         self.to_out = nn.Linear(args.dim, width)
-        self.q_norm, self.k_norm = (nn.RMSNorm(args.dim // args.heads) if fast else nn.Identity() for _ in "qk")
+        self.q_norm, self.k_norm = (HeadNorm(args.dim // args.heads) if fast else nn.Identity() for _ in "qk")
         self.dropout = Dropout(args.dropout)
         widen, gelu, narrow = mlp([width, 2 * args.dim, width], nn.GELU)
         self.mlp = nn.Sequential(nn.LayerNorm(width), widen, gelu, self.dropout, narrow)

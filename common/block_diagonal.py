@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.constants import constant
+
 
 def along_diagonal(blocks: list[Tensor]) -> Tensor:
     """torch.block_diag for batches of square blocks."""
@@ -15,13 +17,29 @@ def along_diagonal(blocks: list[Tensor]) -> Tensor:
     return torch.cat(rows, -2)
 
 
+@constant
+def _quarter_turns(first: int, size: int, device: torch.device) -> Tensor:
+    """The matrix [size, size] that takes each pair of channels (a, b) from `first` on to (-b, a)."""
+    matrix = torch.zeros(size, size, device=device)
+    for side in (1, -1):
+        matrix.diagonal(side)[first::2].fill_(-side)
+    return matrix
+
+
 def _multiply(x: Tensor, matrix: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    posed, turned = x.split([matrix.shape[-1], 2 * cos.shape[-1]], -1)
-    with torch.autocast(x.device.type, enabled=False):  # bf16 would round the poses
-        posed = (posed.flatten(2, 3).to(matrix.dtype) @ matrix.mT).view(posed.shape)
-    a, b = turned.unflatten(-1, (cos.shape[-1], 2)).unbind(-1)
-    turned = torch.stack([torch.addcmul(a * cos, b, -sin), torch.addcmul(b * cos, a, sin)], -1).flatten(-2)
-    return torch.cat([posed.to(x.dtype), turned.to(x.dtype)], -1)
+    """One product over whole heads, so nothing is split, cast or joined. A turn is cos x + sin (x turned a quarter)."""
+    posed, size, rows = matrix.shape[-1], x.shape[-1], x.flatten(0, 1).flatten(1, 2)
+    matrix = (F.pad(matrix, (0, size - posed) * 2) + _quarter_turns(posed, size, x.device)).flatten(0, 1).mT
+    with torch.autocast(x.device.type, enabled=False):
+        rounded = matrix.to(x.dtype)
+        if rounded.dtype == matrix.dtype:
+            result = rows @ matrix
+        else:  # half precision would round the poses, so what it loses goes in first
+            result = (rows @ (matrix - rounded).to(x.dtype)).baddbmm_(rows, rounded)
+    cos, sin = (part.repeat_interleave(2, -1) for part in (cos, sin))
+    result = result.view(x.shape)
+    result[..., posed:].mul_(sin).addcmul_(x[..., posed:], cos)
+    return result
 
 
 class _Transform(torch.autograd.Function):

@@ -34,7 +34,8 @@ def trained(*overrides, steps=range(8, 12), device=CPU):
     scaler, stage = torch.amp.GradScaler(enabled=False), prior.stage_of(steps[0], config.training)
     step = prior.stage_step(model, optimizer, scaler, config, stage)
     batches = [to_device(prior.make_batch(shapes["train"], config, range(6), it), device) for it in steps]
-    return before, model.cpu(), [step(batch, batch.it, lambda _: None) for batch in batches][-1]
+    losses = [step(batch, batch.it, lambda _: None) for batch in batches][-1]
+    return before, model.cpu(), losses
 
 
 def vector(part):

@@ -244,6 +244,12 @@ def test_autocast_does_not_round_the_poses():
     assert torch.equal(rounded, srt.transform(x, at.matrix, at.cos, at.sin))
 
 
+def test_half_precision_tokens_meet_unrounded_poses():
+    x, matrix = torch.tensor([1.0, -1]).view(1, 1, 1, 1, 2).bfloat16(), torch.tensor([[[[1.001, 1], [3, 3.002]]]])
+    result = srt.transform(x, matrix, *torch.zeros(2, 1, 1, 1, 1, 0))  # rounded, each row would cancel to 0
+    assert result.dtype == torch.bfloat16 and result.flatten().tolist() == pytest.approx([0.001, -0.002], rel=0.01)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_a_gpu_agrees_with_the_cpu(model_type):

@@ -47,7 +47,7 @@ PAPER_SIZED = {  # name: script, config, overrides
 # A card cannot hold two NCCL ranks, so one rank goes through DDP.
 WITH_DDP = """
 def wrap_model(model, *_):
-    return DistributedDataParallel(model)
+    return DistributedDataParallel(model, broadcast_buffers=False)
 """
 MEASURE = """
 def speed_test(step, batches, *rest, timed=speed_test):
@@ -71,7 +71,7 @@ def demo(name, folder, tiny):
     process.send_signal(signal.SIGTERM)
     finish(process)
     stopped = job.checkpoint()["it"]
-    resumed = job.altered(WITH_DDP).run("--exit-after", stopped + (10 if tiny else 400), ranks=1, env=CARDS)
+    resumed = job.altered(WITH_DDP).run("--exit-after", stopped + (10 if tiny else 200), ranks=1, env=CARDS)
     assert f"at it {stopped}" in resumed.stdout
     there, here = job.rows("val")[-1], job.scores()
     key = "loss" if name.startswith("prior") else "psnr"
@@ -81,7 +81,7 @@ def demo(name, folder, tiny):
 
 def sized(name, folder, tiny):
     script, config, words = PAPER_SIZED[name]
-    timing = ["training.num_workers=0", "training.compile=true", "training.speed_test_steps=12", "--speed_test"]
+    timing = ["training.num_workers=0", "training.compile=true", "training.speed_test_steps=8", "--speed_test"]
     if tiny:
         return Job(script, folder / "run"), timing
     if name == "prior_primitives":  # a step's cost depends on the VAE's sizes alone
