@@ -762,10 +762,10 @@ class Samples(NamedTuple):
 
 
 @torch.no_grad()
-def sample_batch(model: LatentDiffusion, config: Config, first: int, wishes: Tensor | None = None) -> Samples:
+def sample_batch(model: LatentDiffusion, config: Config, first: int, end: int, wishes: Tensor | None) -> Samples:
     """Samples `first` onwards. Each has its own generator, and a batch is always full, so none depends on another.
 
-    The samples take turns at the conditions in `wishes` [N, K + 1].
+    They take turns at the conditions in `wishes` [N, K + 1]. Meshing is slow, so it stops before sample `end`.
     """
     sampler, priors, device = config.model.sampler, model.average, model.scale.device
     numbers, kind = torch.arange(first, first + sampler.batch_size), priors.conditioner.kind
@@ -787,7 +787,8 @@ def sample_batch(model: LatentDiffusion, config: Config, first: int, wishes: Ten
         hints = [(weight, priors.conditioner(wish, like, model.denormalise)) for weight, wish in weighted if weight]
         whole, few = run(priors.first, whole_shape)
         points, more = run(priors.second, points_shape, whole)
-        return Samples(model.decode(Latents(whole, points)), whole, points, (few + more) * len(hints))
+        used = slice(end - first if priors.of_primitives else None)
+        return Samples(model.decode(Latents(whole[used], points[used])), whole, points, (few + more) * len(hints))
 
 
 def generate(
@@ -796,7 +797,7 @@ def generate(
     """The first `count` samples, on the CPU, and the sampler's report; None if the job must stop. All ranks call."""
     began, firsts = time.perf_counter(), range(0, count, config.model.sampler.batch_size)
     share = until_stopped(iter(ranks.my_share(firsts)))
-    mine = {first: [x.cpu() for x in sample_batch(model, config, first, wishes)] for first in share}
+    mine = {first: [x.cpu() for x in sample_batch(model, config, first, count, wishes)] for first in share}
     if signals.stop_requested():
         return None
     batches = {first: batch for part in ranks.gather(mine) for first, batch in part.items()}
@@ -860,8 +861,7 @@ def visualize(model: LatentDiffusion, clouds: list[Cloud], config: Config, max_e
     if ranks.rank() > 0 or not clouds or signals.received:
         return None
     outputs = [next(reconstruct(model, cloud, config, stage=1))[1] for cloud in clouds[: min(max_eval or 8, 8)]]
-    groups = [draw_real(model, output, config) for output in outputs]
-    return sheet(groups, config.training.picture_size, config.data.up)
+    return sheet([draw_real(model, output, config) for output in outputs], config.training.picture_size, config.data.up)
 
 
 def draw_real(model: LatentDiffusion, output: Any, config: Config) -> dict[str, Tensor]:

@@ -41,6 +41,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import default_collate
 
 from common import camera_paths, cameras, metrics, patches, pictures, plane_sweep, ranks, signals
@@ -50,12 +51,12 @@ from common.checkpoint import load_weights
 from common.config import CONFIGS, load_config, split_overrides
 from common.cpu import tune_cpu
 from common.demo_scenes import demo_scenes
-from common.dropout import Dropout
 from common.errors import require, run_main
 from common.files import file_name
 from common.formats import gta, re10k
 from common.formats.datasets import read_dataset
 from common.formats.scenes import Scenes
+from common.layers import Dropout, RMSNorm
 from common.loader import micro_batches, prefetch, take, to_device, until_stopped
 from common.log import Log, describe_model, json_row
 from common.muon import Muon
@@ -267,11 +268,6 @@ def mlp(widths: list[int], activation: Callable[[], nn.Module]) -> nn.Sequential
     return nn.Sequential(*layers[:-1])
 
 
-class HeadNorm(nn.RMSNorm):
-    def forward(self, x: Tensor) -> Tensor:  # the fused kernel needs the gain in x's precision
-        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), 2**-23)
-
-
 class Block(nn.Module):
     """Pre-norm attention and MLP on x [B, V, N, C]. With transforms, token i reads token j through D_i D_j^-1."""
 
@@ -285,7 +281,7 @@ class Block(nn.Module):
         self.to_q = nn.Linear(width, args.dim, bias=False)
         self.to_kv = nn.Linear(args.dim, 2 * args.dim, bias=False)
         self.to_out = nn.Linear(args.dim, width)
-        self.q_norm, self.k_norm = (HeadNorm(args.dim // args.heads) if fast else nn.Identity() for _ in "qk")
+        self.q_norm, self.k_norm = (RMSNorm(args.dim // args.heads) if fast else nn.Identity() for _ in "qk")
         self.dropout = Dropout(args.dropout)
         widen, gelu, narrow = mlp([width, 2 * args.dim, width], nn.GELU)
         self.mlp = nn.Sequential(nn.LayerNorm(width), widen, gelu, self.dropout, narrow)
@@ -331,7 +327,8 @@ class Block(nn.Module):
         if at is not None:
             out = transform(out, matrix, at.cos, -at.sin)  # D out
         x = x + self.dropout(self.to_out(out.flatten(-2)))
-        return x + self.dropout(self.mlp(x))
+        # The backward pass redoes the GELU and its dropout, but no product, which saves keeping the widest tensors.
+        return x + self.dropout(checkpoint(self.mlp[2:], self.mlp[:2](x), use_reentrant=False))
 
 
 def ray_code(args: ModelArgs, views: Cameras, pixels: Tensor) -> Tensor:
@@ -748,6 +745,8 @@ def main() -> None:
     ranks.say(f"data: {len(train_set):,} train and {len(held_out):,} {split} scenes")
     for scenes in filter(len, (train_set, held_out)):
         pick_views(scenes, config.data, 0)  # unusable data should fail now, not at the first evaluation
+    if config.model.model_type == "fast" and config.data.dataset != "re10k":  # a video's cameras do not converge
+        camera_paths.check_distance(train_set.read(0).world_to_camera, config.model.args.camera_distance)
     require(args.full_scale or training.model_selection_metric != "ssim", "selecting by ssim needs --full-scale")
 
     run = Run(folder, Path(__file__).stem, config, train_set.files, model=model, optimizer=optimizer, scaler=scaler)

@@ -2,11 +2,13 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from common.cameras import invert, look_at, rigid
+from common.ranks import warn
 
 
 def focus_point(poses: Tensor) -> Tensor:
@@ -15,6 +17,14 @@ def focus_point(poses: Tensor) -> Tensor:
     across = torch.eye(3).to(poses) - forward[:, :, None] * forward[:, None, :]  # projects along each axis
     offset = (across @ (position - position.mean(0))[..., None]).sum(0)
     return position.mean(0) + (torch.linalg.pinv(across.sum(0), rtol=1e-6) @ offset)[:, 0]
+
+
+def check_distance(world_to_camera: np.ndarray, expected: float) -> None:
+    """Warn if cameras that surround a subject are much nearer to it, or farther, than a config says."""
+    poses = torch.as_tensor(world_to_camera, dtype=torch.float64)
+    distance = (poses[:, 2, :3] @ focus_point(poses) + poses[:, 2, 3]).median().item()
+    if distance > 0 and not 2 / 3 < distance / expected < 3 / 2:
+        warn(f"model.args.camera_distance is {expected:g}, but the first scene's cameras stand {distance:.2g} away")
 
 
 def up_direction(poses: Tensor) -> Tensor:

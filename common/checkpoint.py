@@ -98,7 +98,8 @@ def load_weights(
         changes = differences(checkpoint["config"], config, ("model.",))
         spared = [changes.pop(key) for key in list(changes) if spare and key.startswith(spare[0])]
         changed = [text for key, text in changes.items() if not key.endswith(".dropout")]
-        require(not changed, f"{path} holds another model, from {checkpoint['script']}.py: {'; '.join(changed[:3])}")
+        problem = f"{path} holds another model, from {checkpoint['script']}.py: {'; '.join(changed[:3])}"
+        require(not changed, f"{problem}; repeat that run's overrides, or pass its config.yaml as CONFIG")
         if spare and spared:
             warn(f"{spared[0]}, so that part starts afresh, and the rest comes from {path}")
             own = {name: weight for name, weight in model.state_dict().items() if name.startswith(spare[1])}

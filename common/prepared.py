@@ -125,5 +125,6 @@ def prepare(recipe: Recipe, root: Path, sources: Sequence[Path]) -> dict[Path, P
 def data_folder(path: str | None, advice: str) -> Path:
     root = Path(path or "").expanduser()
     problem = f"{root} is not a folder" if path else "no data path was given"
-    require(path and root.is_dir(), f"{problem}; name the data's folder after CONFIG. {advice}")
+    remedy = "name the data's folder after CONFIG, or use built-in data with data.dataset=demo"
+    require(path and root.is_dir(), f"{problem}; {remedy}. {advice}")
     return root.resolve()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from common import ranks
+from common import ranks, signals
 from common.cloud_sets import Cloud, built_in_embedding, chosen_categories, folder_labels
 from common.errors import reading, require
 from common.files import write_atomically
@@ -33,6 +33,8 @@ def resolution_for(primitives: Primitives) -> int:
 
 def surface_points(primitives: Primitives, count: int) -> np.ndarray:
     """[count, 3], spread evenly over the surface. If there is none, the cubes' centres stand in for it."""
+    if signals.received:  # the result will be discarded, and samples that were cut short are the slowest to mesh
+        return np.zeros((count, 3), np.float32)
     vertices, faces, _ = extract_surface(primitives, resolution_for(primitives))
     if not len(faces):
         return np.resize(primitives.srt[:, 1:].float().cpu().numpy(), (count, 3))

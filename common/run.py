@@ -14,7 +14,8 @@ import yaml
 
 from common import run_folder
 from common.checkpoint import FORMAT_VERSION, load_state, read_torch_file, serialise
-from common.errors import UserError, require
+from common.config import differences
+from common.errors import UserError, printable, require
 from common.files import write_atomically
 from common.ranks import on_first_rank, rank, say, warn
 
@@ -62,6 +63,8 @@ class Run:
             elif name != "model" and stored.get(name):  # a loss scaler that was switched off has no state
                 part.load_state_dict(stored[name])
         say(f"resuming {self.folder} at it {self.it}, from its model.pt and no other checkpoint")
+        for text in differences(stored["config"], self.config, ("training.",)).values():
+            say(f"a setting changes: {printable(text)}")
 
     def count_step(self, seconds: float, skipped: bool) -> None:
         self.it, self.t, self.skipped = self.it + 1, self.t + seconds, self.skipped + skipped

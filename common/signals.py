@@ -1,6 +1,9 @@
 """SIGTERM, SIGINT and SIGUSR1 ask a run to stop; the script decides when."""
 
+import math
+import os
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,8 +14,21 @@ received: set[int] = set()  # on this rank, or heard of from another
 
 
 def catch_stop_signals() -> None:
+    """A second Ctrl-C leaves at once. Launchers repeat signals, so one that comes soon, or under torchrun, does not."""
+    interrupted = math.inf
+
+    def note(number: int, _: object) -> None:
+        nonlocal interrupted
+        if number == signal.SIGINT and "RANK" not in os.environ:
+            if time.monotonic() > interrupted + 2:
+                raise KeyboardInterrupt
+            if not received and os.isatty(2):
+                os.write(2, b"\nstopping once this step is saved; a later Ctrl-C leaves without saving\n")
+            interrupted = min(interrupted, time.monotonic())
+        received.add(number)
+
     for number in STOP_SIGNALS:
-        signal.signal(number, lambda number, _: received.add(number))
+        signal.signal(number, note)
 
 
 def stop_requested() -> bool:

@@ -3,6 +3,7 @@
 import resource
 import shutil
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -139,3 +140,16 @@ def test_a_copy_under_a_new_name_trains_on_its_own_loss(finished, job, tmp_path)
     job.run("--exit-after", 2)
     assert np.log(job.rows()[0]["loss"]) == pytest.approx(finished.rows()[0]["loss"], rel=1e-4)
     assert job.checkpoint()["script"] == "train_mine"
+
+
+def test_a_later_ctrl_c_leaves_a_stuck_job_and_a_repeated_one_does_not(tmp_path):
+    stuck = "def evaluate(*_):\n    Path('begun').touch()\n    time.sleep(600)"
+    job = Job("srt", tmp_path / "run").altered(stuck)
+    process = job.start()
+    wait_for((tmp_path / "begun").exists, process)
+    for pause in (0.1, 3):
+        process.send_signal(signal.SIGINT)
+        time.sleep(pause)
+    assert process.poll() is None
+    process.send_signal(signal.SIGINT)
+    assert finish(process, timeout=30).returncode == 130 and job.checkpoint()["it"] == 4

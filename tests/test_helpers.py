@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 
 from common import camera_paths, cameras, metrics
-from common.dropout import Dropout
 from common.errors import UserError
 from common.formats.images import read_rgb
+from common.layers import Dropout
 from common.muon import Muon, orthogonalise
 from common.order import evenly_spaced, item_at, random_for
 

@@ -35,18 +35,20 @@ def tiny(kind, *overrides):
 def test_every_sampler_follows_every_kind_and_guidance_0_ignores_it(kind, method):
     config, model, clouds = tiny(kind, f"model.sampler.method={method}")
     wishes = prior.conditions_of(clouds[:2], config)
-    free, first, both = (prior.sample_batch(model, config, 0, x).points for x in (None, wishes[:1], wishes))
+    free, first, both = (prior.sample_batch(model, config, 0, 3, x).points for x in (None, wishes[:1], wishes))
     assert torch.equal(first[::2], both[::2])
     assert (first[1] - both[1]).abs().max() > 1e-3 < (first - free).abs().max()
     config.model.sampler.guidance = 0
-    assert torch.equal(prior.sample_batch(model, config, 0, wishes).points, free)
+    assert torch.equal(prior.sample_batch(model, config, 0, 3, wishes).points, free)
 
 
 def test_guidance_extrapolates_the_velocity_and_costs_twice_as_much():
     config, model, clouds = tiny("class", "model.sampler.method=ddim", "model.sampler.steps=1")
     drawn = {}
     for config.model.sampler.guidance in (0, 1, 3):
-        drawn[config.model.sampler.guidance] = prior.sample_batch(model, config, 0, prior.conditions_of(clouds, config))
+        drawn[config.model.sampler.guidance] = prior.sample_batch(
+            model, config, 0, 3, prior.conditions_of(clouds, config)
+        )
     torch.testing.assert_close(drawn[3].whole, drawn[0].whole + 3 * (drawn[1].whole - drawn[0].whole))
     assert [samples.evaluations[0] for samples in drawn.values()] == [2, 2, 4]
 

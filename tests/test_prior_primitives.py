@@ -108,3 +108,15 @@ def test_a_run_keeps_its_vae(tmp_path):
 def test_a_subset_of_the_built_in_shapes_has_every_family():
     names = random_subset(demo_shapes.shape_names("train", 512), 64)
     assert len(set(names)) == 64 and {name.split("/")[0] for name in names} == set(demo_shapes.FAMILIES)
+
+
+def test_only_the_samples_asked_for_are_meshed_and_none_after_a_stop_signal(tmp_path, monkeypatch):
+    (config, vae), meshed = tiny(tmp_path, "model.sampler.batch_size=3"), []
+    extract = primitive_latents.extract_surface
+    monkeypatch.setattr(primitive_latents, "extract_surface", lambda *given: meshed.append(1) or extract(*given))
+    model = prior.PrimitiveDiffusion(config, vae)
+    four, six = (prior.generate(model, config, count)[0].clouds for count in (4, 6))
+    assert len(meshed) == 10 and torch.equal(four, six[:4])
+    monkeypatch.setattr(prior.signals, "received", {15})
+    prior.sample_batch(model, config, 0, 3, None)
+    assert len(meshed) == 10

@@ -7,9 +7,10 @@ import torch
 import yaml
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import default_collate
+from torch.utils.flop_counter import FlopCounterMode
 
 import train_srt as srt
-from common import cameras
+from common import camera_paths, cameras
 from common.checkpoint import load_weights
 from common.config import CONFIGS, load_config
 from common.errors import UserError
@@ -294,3 +295,24 @@ def test_each_layers_unit_of_length_gets_its_true_gradient(model_type):
                 scale += change
                 losses.append(model(batch).double().square().mean().item())
         assert scale.grad.item() == pytest.approx((losses[0] - losses[1]) / 0.01, rel=0.03)
+
+
+@pytest.mark.parametrize("unit, expected, said", [(1, 10, ""), (0.13, 1.3, ""), (0.13, 10, "stand 1.3 away")])
+def test_a_camera_distance_that_does_not_fit_is_reported(capsys, unit, expected, said):
+    positions = 10 * unit * torch.nn.functional.normalize(torch.randn(6, 3, dtype=torch.float64), dim=1)
+    centre, up = torch.tensor([[5.0, -3, 2], [0, 0, 1]], dtype=torch.float64)
+    camera_paths.check_distance(cameras.look_at(centre + positions, centre, up).numpy(), expected)
+    warning = capsys.readouterr().err
+    assert said in warning and bool(said) == bool(warning)
+
+
+def test_redoing_part_of_the_mlp_changes_no_gradient_and_adds_no_product(monkeypatch):
+    (_, model, batch), results = tiny("tsrt", "model.args.dropout=0.1"), []
+    for wrapper in (srt.checkpoint, lambda part, x, **_: part(x)):
+        monkeypatch.setattr(srt, "checkpoint", wrapper)
+        torch.manual_seed(1)
+        with FlopCounterMode(display=False) as counter:
+            model.train()(batch).square().mean().backward()
+        results.append(([weight.grad for weight in model.parameters()], counter.get_total_flops()))
+        model.zero_grad()
+    torch.testing.assert_close(*results, rtol=0, atol=0)

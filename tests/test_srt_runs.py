@@ -1,5 +1,6 @@
 """What is particular to train_srt.py, checked on real processes."""
 
+import re
 import shutil
 
 from PIL import Image, ImageSequence
@@ -26,7 +27,9 @@ def test_moved_data_resumes_and_other_data_or_another_model_does_not(tmp_path):
     assert "2 of 3 train shards" in job.run(data, *MSN, "--exit-after", 2).stderr
     moved = shutil.move(data, tmp_path / "moved")
     late.rename(moved / "kubric_frames-train.tfrecord-00002-of-00003")
-    assert "1 files added" in job.run(moved, *MSN, "--exit-after", 3, "data.num_points=64").stderr
+    resumed = job.run(moved, *MSN, "--exit-after", 3, "data.num_points=64", "training.grad_clip=7")
+    assert "1 files added" in resumed.stderr and resumed.stdout.count("a setting changes") == 1
+    assert re.search(r"training.grad_clip is \S+ there and 7.0 here", resumed.stdout)
     other = write_msn(tmp_path / "other", train=(3, 2, 2), prefix="other")
     assert "another data set" in job.refusal(other, *MSN)
     assert "model.args.render_dim is 16 there and 8 here" in job.refusal(moved, *MSN, "model.args.render_dim=8")

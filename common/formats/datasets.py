@@ -22,5 +22,6 @@ def read_dataset(
     read, source = readers[name]
     root = Path(path or "").expanduser()
     problem = f"{root} is not a folder" if path else "no data path was given"
-    require(path and root.is_dir(), f"{problem}; name the data's folder after CONFIG. Get it from {source}")
+    advice = "name the data's folder after CONFIG, or use built-in data with data.dataset=demo"
+    require(path and root.is_dir(), f"{problem}; {advice}. Get it from {source}")
     return read(root, split)

@@ -50,7 +50,8 @@ def read_msn(root: Path, split: str) -> Scenes:
 def _shard_folder(root: Path) -> Path:
     places = [root, *sorted(root.glob("[0-9]*.*.*/")), *sorted(root.glob("multi_shapenet_*/*/"))]
     found = [place for place in places if place.is_dir() and any(SHARD.fullmatch(p.name) for p in place.iterdir())]
-    require(found, f"{root} has no *-train.tfrecord-NNNNN-of-NNNNN shards; MultiShapeNet is at {SOURCE}")
+    advice = f"set data.dataset if it is another data set, or get MultiShapeNet from {SOURCE}"
+    require(found, f"{root} has no *-train.tfrecord-NNNNN-of-NNNNN shards; {advice}")
     require(len(found) == 1, f"{root} holds several versions; name one of {', '.join(map(str, found))}")
     return found[0]
 
