@@ -8,6 +8,10 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
+# Its default arguments hold the process group. Were torch to import it once there is one, gloo's threads would outlive
+# `destroy_process_group`, and now and then abort the exit.
+import torch.distributed.nn
+
 LOST_RANK = re.compile("Connection (closed|reset) by peer|Broken pipe")
 
 

@@ -1,6 +1,7 @@
 """Several ranks and nodes, on real processes. test_behaviour.py says which scripts run when."""
 
 import socket
+import sys
 
 import pytest
 import torch
@@ -74,3 +75,17 @@ def test_two_nodes_train_together_until_one_dies_and_only_the_first_writes(job, 
     assert "on 2 x cpu" in results[0].stdout and not results[1].stdout and not second.folder.exists()
     assert "at it 12" in job.run("--exit-after", 14).stdout
     assert [row["it"] for row in job.rows("train")] == list(range(1, 15))
+
+
+LIST_THREADS = """
+import atexit
+atexit.register(lambda: print("threads:", [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("words", [("--eval-only",), ("--exit-after", 13)])
+def test_no_thread_of_the_group_outlives_the_script(copy, words):
+    """One that frees a tensor while Python shuts down aborts the process."""
+    output = copy.altered(LIST_THREADS).run(*words, "--max-eval", 2, ranks=2).stdout
+    assert output.count("threads:") == 2 and "gloo" not in output.partition("threads:")[2]
