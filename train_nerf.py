@@ -37,25 +37,26 @@ from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from common import metrics, pictures, ranks, signals
-from common.checkpoint import load_weights
-from common.config import CONFIGS, load_config, split_overrides
-from common.cpu import tune_cpu
-from common.demo_scenes import demo_capture
-from common.errors import require, run_main
-from common.files import file_name
+from common.core import ranks, signals
+from common.core.checkpoint import load_weights
+from common.core.config import CONFIGS, load_config, split_overrides
+from common.core.cpu import tune_cpu
+from common.core.errors import require, run_main
+from common.core.files import file_name
+from common.core.loader import micro_batches, prefetch, to_device, until_stopped
+from common.core.order import evenly_spaced, random_for, seed_from, spread_items
+from common.core.schema import Count, Fraction, Free, Positive, Weight, Whole
+from common.data.demo_scenes import demo_capture
+from common.data.photos import Photos, Views
+from common.evaluation import metrics, pictures
 from common.formats import posed_photos
-from common.loader import micro_batches, prefetch, to_device, until_stopped
-from common.log import Log, describe_model, json_row
-from common.order import evenly_spaced, random_for, seed_from, spread_items
-from common.photos import Photos, Views
-from common.run import Run
-from common.run_folder import run_folder, warn_of_other_data
-from common.schema import Count, Fraction, Free, Positive, Weight, Whole
-from common.space_fitting import film_views, fit_space
-from common.spaces import Space
-from common.speed import report_speed
-from common.voxels import CORNERS, dilate, flat_index, pick, trilinear
+from common.geometry.voxels import CORNERS, dilate, flat_index, pick, trilinear
+from common.methods.space_fitting import film_views, fit_space
+from common.methods.spaces import Space
+from common.training.log import Log, describe_model, json_row
+from common.training.run import Run
+from common.training.run_folder import run_folder, warn_of_other_data
+from common.training.speed import report_speed
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
 

@@ -54,29 +54,31 @@ from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from common import condition_config, conditions, pictures, primitive_latents, primitive_pictures, ranks, signals
-from common.adamax import Adamax
-from common.checkpoint import check_format, load_state, load_weights, peek, read_torch_file
-from common.cloud_judge import Judge
-from common.cloud_metrics import chamfer
-from common.cloud_pictures import sheet
-from common.cloud_points import draw_points, measure, rescaled
-from common.cloud_sets import Cloud, built_in_clouds, folder_clouds
-from common.config import CONFIGS, load_config, split_overrides
-from common.cpu import tune_cpu
-from common.errors import require, run_main
+from common.core import ranks, signals
+from common.core.checkpoint import check_format, load_state, load_weights, peek, read_torch_file
+from common.core.config import CONFIGS, load_config, split_overrides
+from common.core.cpu import tune_cpu
+from common.core.errors import require, run_main
+from common.core.loader import micro_batches, prefetch, to_device, until_stopped
+from common.core.order import evenly_spaced, item_at, random_for, random_subset, seed_from
+from common.core.schema import Count, Fraction, Free, Positive, Weight, Whole, convert
+from common.data.cloud_points import draw_points, measure, rescaled
+from common.data.cloud_sets import Cloud, built_in_clouds, folder_clouds
+from common.evaluation import pictures, primitive_pictures
+from common.evaluation.cloud_judge import Judge
+from common.evaluation.cloud_metrics import chamfer
+from common.evaluation.cloud_pictures import sheet
 from common.formats.clouds import write_samples
-from common.loader import micro_batches, prefetch, to_device, until_stopped
-from common.log import Log, describe_model, json_row
-from common.muon import Muon
-from common.ode import solve_to_zero
-from common.order import evenly_spaced, item_at, random_for, random_subset, seed_from
-from common.penalty import weight_penalty
-from common.primitives import Primitives
-from common.run import Run
-from common.run_folder import run_folder
-from common.schema import Count, Fraction, Free, Positive, Weight, Whole, convert
-from common.speed import report_speed
+from common.geometry.primitives import Primitives
+from common.methods import condition_config, conditions, primitive_latents
+from common.methods.penalty import weight_penalty
+from common.nn.adamax import Adamax
+from common.nn.muon import Muon
+from common.nn.ode import solve_to_zero
+from common.training.log import Log, describe_model, json_row
+from common.training.run import Run
+from common.training.run_folder import run_folder
+from common.training.speed import report_speed
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
 

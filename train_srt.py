@@ -44,27 +44,30 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import default_collate
 
-from common import camera_paths, cameras, metrics, patches, pictures, plane_sweep, ranks, signals
-from common.block_diagonal import along_diagonal, transform
-from common.cameras import Cameras
-from common.checkpoint import load_weights
-from common.config import CONFIGS, load_config, split_overrides
-from common.cpu import tune_cpu
-from common.demo_scenes import demo_scenes
-from common.errors import require, run_main
-from common.files import file_name
+from common.core import ranks, signals
+from common.core.checkpoint import load_weights
+from common.core.config import CONFIGS, load_config, split_overrides
+from common.core.cpu import tune_cpu
+from common.core.errors import require, run_main
+from common.core.files import file_name
+from common.core.loader import micro_batches, prefetch, take, to_device, until_stopped
+from common.core.order import item_at, random_for, seed_from
+from common.core.schema import Count, Fraction, Free, Positive, Weight, Whole
+from common.data.demo_scenes import demo_scenes
+from common.evaluation import metrics, pictures
 from common.formats import gta, re10k
 from common.formats.datasets import read_dataset
 from common.formats.scenes import Scenes
-from common.layers import Dropout, RMSNorm
-from common.loader import micro_batches, prefetch, take, to_device, until_stopped
-from common.log import Log, describe_model, json_row
-from common.muon import Muon
-from common.order import item_at, random_for, seed_from
-from common.run import Run
-from common.run_folder import run_folder
-from common.schema import Count, Fraction, Free, Positive, Weight, Whole
-from common.speed import report_speed
+from common.geometry import camera_paths, cameras, patches
+from common.geometry.cameras import Cameras
+from common.methods import plane_sweep
+from common.nn.block_diagonal import along_diagonal, transform
+from common.nn.layers import Dropout, RMSNorm
+from common.nn.muon import Muon
+from common.training.log import Log, describe_model, json_row
+from common.training.run import Run
+from common.training.run_folder import run_folder
+from common.training.speed import report_speed
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
 

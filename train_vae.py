@@ -6,7 +6,8 @@
     torchrun train_vae.py configs/vae.yaml MESHES --wandb     the published model
     python train_vae.py CONFIG MESHES --export
 
-A mesh becomes cubes of 8^3 nodes, each with signed distance, colour, roughness and metallic (common/primitives.py).
+A mesh becomes cubes of 8^3 nodes, each with signed distance, colour, roughness and metallic
+(common/geometry/primitives.py).
 The VAE sees one cube's values, a patch, at a time. `model.model_type` chooses between two networks:
 
     conv  the published one, whose weights it loads
@@ -41,24 +42,25 @@ from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from common import metrics, pictures, ranks, signals
-from common.checkpoint import load_weights
-from common.config import CONFIGS, load_config, split_overrides
-from common.cpu import tune_cpu
-from common.errors import require, run_main
-from common.files import file_name
+from common.core import ranks, signals
+from common.core.checkpoint import load_weights
+from common.core.config import CONFIGS, load_config, split_overrides
+from common.core.cpu import tune_cpu
+from common.core.errors import require, run_main
+from common.core.files import file_name
+from common.core.loader import micro_batches, prefetch, to_device, until_stopped
+from common.core.order import evenly_spaced, random_for, seed_from, spread_items
+from common.core.schema import Count, Fraction, Free, Positive, Weight, Whole
+from common.data.primitive_sets import Shape, Shapes, built_in_shapes, folder_shapes
+from common.evaluation import metrics, pictures
+from common.evaluation.primitive_meshing import export_glb
+from common.evaluation.primitive_pictures import render
 from common.formats import primx
-from common.loader import micro_batches, prefetch, to_device, until_stopped
-from common.log import Log, describe_model, json_row
-from common.order import evenly_spaced, random_for, seed_from, spread_items
-from common.primitive_meshing import export_glb
-from common.primitive_pictures import render
-from common.primitive_sets import Shape, Shapes, built_in_shapes, folder_shapes
-from common.primitives import CHANNELS, NODES, Primitives
-from common.run import Run
-from common.run_folder import run_folder
-from common.schema import Count, Fraction, Free, Positive, Weight, Whole
-from common.speed import report_speed
+from common.geometry.primitives import CHANNELS, NODES, Primitives
+from common.training.log import Log, describe_model, json_row
+from common.training.run import Run
+from common.training.run_folder import run_folder
+from common.training.speed import report_speed
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
 

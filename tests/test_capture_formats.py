@@ -6,9 +6,9 @@ import pycolmap
 import pytest
 from PIL import Image
 
-from common.errors import UserError
+from common.core.errors import UserError
+from common.data.photos import Photos, Views
 from common.formats.posed_photos import read_capture, split_photos
-from common.photos import Photos, Views
 from tests.capture_files import FOCAL, HEIGHT, WIDTH, frame, write_colmap, write_llff, write_photo, write_transforms
 from tests.scene_files import MARK
 

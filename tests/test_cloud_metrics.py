@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from common.cloud_metrics import DISTANCES, between, chamfer, earth_movers, mean_nearest, set_scores, within
-from common.cloud_pictures import TOWARDS_EYE, draw_cloud
+from common.evaluation.cloud_metrics import DISTANCES, between, chamfer, earth_movers, mean_nearest, set_scores, within
+from common.evaluation.cloud_pictures import TOWARDS_EYE, draw_cloud
 
 
 def scores(distance, references, samples):

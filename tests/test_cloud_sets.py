@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import trimesh
 
-from common.cloud_points import measure, rescaled
-from common.cloud_sets import built_in_clouds, folder_clouds
-from common.errors import UserError
+from common.core.errors import UserError
+from common.data.cloud_points import measure, rescaled
+from common.data.cloud_sets import built_in_clouds, folder_clouds
 from common.formats import clouds
 from common.formats.clouds import read_cloud, write_ply
 

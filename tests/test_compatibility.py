@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from common.primitive_cache import fit_folder
+from common.data.primitive_cache import fit_folder
 from tests.jobs import FIXTURES, SCRIPTS, Job, contents, untimed
 
 FORMAT_1 = FIXTURES / "format_1"

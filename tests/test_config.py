@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from common.config import CONFIGS, flatten, load_config, split_overrides
-from common.errors import UserError
-from common.order import random_for
-from common.run_folder import run_folder
+from common.core.config import CONFIGS, flatten, load_config, split_overrides
+from common.core.errors import UserError
+from common.core.order import random_for
+from common.training.run_folder import run_folder
 from train_srt import Config
 
 CLEAN = "training:\n  lr: 0.0003\n  max_it: 4000000\n  print_every: 10\n  backup_every: 10\n"

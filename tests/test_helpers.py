@@ -7,12 +7,13 @@ import pytest
 import torch
 from PIL import Image
 
-from common import camera_paths, cameras, metrics
-from common.errors import UserError
+from common.core.errors import UserError
+from common.core.order import evenly_spaced, item_at, random_for
+from common.evaluation import metrics
 from common.formats.images import read_rgb
-from common.layers import Dropout
-from common.muon import Muon, orthogonalise
-from common.order import evenly_spaced, item_at, random_for
+from common.geometry import camera_paths, cameras
+from common.nn.layers import Dropout
+from common.nn.muon import Muon, orthogonalise
 
 
 def ring(count=7, centre=(1.0, 2, 3), up=(0.0, 1, 0)):

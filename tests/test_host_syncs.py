@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import train_prior
 import train_srt
 import train_vae
-from common.config import load_config
+from common.core.config import load_config
 from tests import test_prior_conditions, test_prior_primitives, test_srt_model
 from tests.jobs import ROOT
 

@@ -6,14 +6,15 @@ import torch
 from PIL import Image
 
 import train_nerf as nerf
-from common import cameras, metrics
-from common.config import load_config
-from common.demo_scenes import demo_capture
-from common.loader import take
-from common.order import random_for, spread_items
-from common.photos import Photos
-from common.run_folder import fingerprint, warn_of_other_data
-from common.space_fitting import fit_space
+from common.core.config import load_config
+from common.core.loader import take
+from common.core.order import random_for, spread_items
+from common.data.demo_scenes import demo_capture
+from common.data.photos import Photos
+from common.evaluation import metrics
+from common.geometry import cameras
+from common.methods.space_fitting import fit_space
+from common.training.run_folder import fingerprint, warn_of_other_data
 from tests.jobs import ROOT, Job
 
 KINDS = ["box", "frustum", "ball"]

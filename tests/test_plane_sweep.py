@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from common import cameras, patches, plane_sweep
-from common.loader import take
-from common.order import random_for
+from common.core.loader import take
+from common.core.order import random_for
+from common.geometry import cameras, patches
+from common.methods import plane_sweep
 
 DEPTHS = torch.linspace(3, 7, 41)
 

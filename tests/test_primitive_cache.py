@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from common.errors import UserError
+from common.core.errors import UserError
+from common.data.primitive_cache import fit_folder
+from common.data.primitive_sets import folder_shapes
+from common.data.splits import find_files, split_of
 from common.formats.primx import map_primitives, read_cubes, read_primitives
-from common.primitive_cache import fit_folder
-from common.primitive_sets import folder_shapes
-from common.splits import find_files, split_of
 from tests.mesh_files import quadrants, write_boxes, write_obj
 
 

@@ -4,14 +4,14 @@ import torch
 import torch.nn.functional as F
 import trimesh
 
-from common import demo_shapes
+from common.data import demo_shapes
+from common.data.primitive_fitting import fit_mesh, place_cubes, sample_nodes
+from common.evaluation.primitive_meshing import export_glb
+from common.evaluation.primitive_pictures import EYE, cast_rays, render
 from common.formats.meshes import read_mesh
 from common.formats.primx import encode_primitives, read_primitives
-from common.mesh_sides import back_faces
-from common.primitive_fitting import fit_mesh, place_cubes, sample_nodes
-from common.primitive_meshing import export_glb
-from common.primitive_pictures import EYE, cast_rays, render
-from common.primitives import PrimitiveField, Primitives
+from common.geometry.mesh_sides import back_faces
+from common.geometry.primitives import PrimitiveField, Primitives
 
 CENTRE, RADIUS = np.array([10, -20, 30]), 4.5
 

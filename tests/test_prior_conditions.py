@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import train_prior as prior
-from common import condition_config, conditions
-from common.cloud_judge import Judge
-from common.cloud_points import rescaled
-from common.cloud_sets import Cloud, built_in_clouds, folder_clouds
-from common.config import load_config
-from common.errors import UserError
+from common.core.config import load_config
+from common.core.errors import UserError
+from common.data.cloud_points import rescaled
+from common.data.cloud_sets import Cloud, built_in_clouds, folder_clouds
+from common.evaluation.cloud_judge import Judge
+from common.methods import condition_config, conditions
 from tests.jobs import ROOT, Job
 
 KINDS = ["class", "voxels", "embedding"]

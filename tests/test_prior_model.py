@@ -7,11 +7,11 @@ from torch import nn
 from torch.distributions import Normal, kl_divergence
 
 import train_prior as prior
-from common.cloud_sets import Cloud
-from common.config import CONFIGS, load_config
-from common.errors import UserError
-from common.loader import to_device
-from common.order import random_for
+from common.core.config import CONFIGS, load_config
+from common.core.errors import UserError
+from common.core.loader import to_device
+from common.core.order import random_for
+from common.data.cloud_sets import Cloud
 from tests.jobs import ROOT
 
 CPU = torch.device("cpu")

@@ -7,11 +7,12 @@ import trimesh
 
 import train_prior as prior
 import train_vae
-from common import demo_shapes, primitive_latents, primitive_sets
-from common.config import load_config
-from common.errors import UserError
-from common.order import random_subset
-from common.primitive_fitting import place_cubes, sample_nodes
+from common.core.config import load_config
+from common.core.errors import UserError
+from common.core.order import random_subset
+from common.data import demo_shapes, primitive_sets
+from common.data.primitive_fitting import place_cubes, sample_nodes
+from common.methods import primitive_latents
 from tests.jobs import FIXTURES, ROOT, Job
 
 VAE = FIXTURES / "format_1/vae/model.pt"

@@ -13,9 +13,10 @@ import torch
 import trimesh
 import yaml
 
-from common import cameras
-from common.config import flatten, load_config
-from common.errors import UserError, reading
+from common.core.config import flatten, load_config
+from common.core.errors import UserError, reading
+from common.core.order import item_at, spread_items
+from common.data.photos import Photos
 from common.formats import primx
 from common.formats.clevr_tr import read_clevr_tr
 from common.formats.clouds import read_cloud, write_ply
@@ -24,9 +25,8 @@ from common.formats.msn import read_msn
 from common.formats.nmr import read_nmr
 from common.formats.posed_photos import read_capture
 from common.formats.re10k import read_re10k
-from common.order import item_at, spread_items
-from common.photos import Photos
-from common.primitives import Primitives
+from common.geometry import cameras
+from common.geometry.primitives import Primitives
 from tests.capture_files import write_colmap, write_llff, write_transforms
 from tests.jobs import ROOT, SCRIPTS
 from tests.scene_files import write_clevr_tr, write_msn, write_nmr, write_re10k

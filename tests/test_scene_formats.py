@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from common import cameras
-from common.demo_scenes import Solid, World, demo_scenes, make_world, trace
-from common.errors import UserError
+from common.core.errors import UserError
+from common.core.order import random_for
+from common.data.demo_scenes import Solid, World, demo_scenes, make_world, trace
 from common.formats.clevr_tr import read_clevr_tr
 from common.formats.msn import read_msn, tfds_order
 from common.formats.nmr import read_nmr
 from common.formats.re10k import pick_frames, read_re10k
-from common.order import random_for
+from common.geometry import cameras
 from tests.jobs import FIXTURES
 from tests.scene_files import MARK, write_clevr_tr, write_msn, write_nmr, write_re10k
 from train_srt import DataConfig, open_scenes, pick_views

@@ -10,13 +10,13 @@ from torch.utils.data import default_collate
 from torch.utils.flop_counter import FlopCounterMode
 
 import train_srt as srt
-from common import camera_paths, cameras
-from common.checkpoint import load_weights
-from common.config import CONFIGS, load_config
-from common.errors import UserError
+from common.core.checkpoint import load_weights
+from common.core.config import CONFIGS, load_config
+from common.core.errors import UserError
+from common.core.loader import take, to_device
+from common.core.order import random_for
 from common.formats import gta
-from common.loader import take, to_device
-from common.order import random_for
+from common.geometry import camera_paths, cameras
 from tests.jobs import FIXTURES, ROOT
 
 REFERENCE = FIXTURES / "srt_reference"

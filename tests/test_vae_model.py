@@ -7,10 +7,10 @@ import trimesh
 from torch.distributions import Normal, kl_divergence
 
 import train_vae as vae
-from common.config import CONFIGS, load_config
+from common.core.config import CONFIGS, load_config
+from common.data.primitive_fitting import sample_nodes
 from common.formats import primx
-from common.primitive_fitting import sample_nodes
-from common.primitives import Primitives, node_positions
+from common.geometry.primitives import Primitives, node_positions
 from tests.jobs import ROOT, Job
 from tests.mesh_files import write_boxes
 

@@ -1,1 +1,1 @@
-"""One reader per file format: files in, arrays out, cameras in the convention of `common.cameras`."""
+"""One reader per file format: files in, arrays out, cameras in the convention of `common.geometry.cameras`."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.errors import UserError, reading, require
+from common.core.errors import UserError, reading, require
 from common.formats.images import open_image
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from common.errors import reading, require
+from common.core.errors import reading, require
 from common.formats.images import decode_image, open_image
 from common.formats.scenes import Scene, Scenes
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from common.errors import reading, require
-from common.files import write_atomically
+from common.core.errors import reading, require
+from common.core.files import write_atomically
+from common.core.order import random_for
 from common.formats import meshes
 from common.formats.mesh_headers import ply_counts
-from common.order import random_for
 
 SUFFIXES = (".npy", ".xyz", *meshes.SUFFIXES)
 EMBEDDING = ".embedding.npy"  # in place of a shape's own suffix

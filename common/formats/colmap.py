@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from common.errors import reading, require
+from common.core.errors import reading, require
+from common.core.ranks import warn
 from common.formats.capture import Capture, find_photos, largest, make_photo
-from common.ranks import warn
 
 USUAL_PLACES = ("sparse/0", "sparse", "colmap/sparse/0")
 PINHOLES = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV")

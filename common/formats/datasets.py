@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from common.errors import require
+from common.core.errors import require
 from common.formats import clevr_tr, msn, nmr, re10k
 from common.formats.scenes import Scenes
 

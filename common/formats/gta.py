@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from common.config import flatten
-from common.errors import UserError, require
-from common.schema import convert
+from common.core.config import flatten
+from common.core.errors import UserError, require
+from common.core.schema import convert
 
 METHOD = "attn_args.method."
 # Their key -> our key in model.args, and their default. Encoder and decoder must agree on keys that they share.

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from common.errors import require
+from common.core.errors import require
 
 MAX_PIXELS = 256_000_000
 Image.MAX_IMAGE_PIXELS = None  # ours is checked instead, with a message that names it

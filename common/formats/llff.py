@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from common.errors import UserError, reading, require
+from common.core.errors import UserError, reading, require
 from common.formats.capture import Capture, largest, list_photos, make_photo
 
 

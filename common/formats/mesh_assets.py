@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from PIL import Image, UnidentifiedImageError
 
-from common.errors import require
+from common.core.errors import require
 
 MAX_BYTES = 2**31
 

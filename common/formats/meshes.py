@@ -7,26 +7,22 @@ import io
 import logging
 from codecs import BOM_UTF8
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from common.errors import require
-from common.files import write_atomically
+from common.core.errors import require
+from common.core.files import write_atomically
 from common.formats.images import MAX_PIXELS, as_rgb
 from common.formats.mesh_assets import MAX_BYTES, Assets
 from common.formats.mesh_headers import declared_faces
+from common.geometry.surfaces import Mesh, areas
+from common.geometry.surfaces import paint as paint  # released under this module's name
+from common.geometry.surfaces import sample_surface as sample_surface
 
 SUFFIXES = (".glb", ".gltf", ".obj", ".ply", ".stl", ".off")
 MAX_FACES = 10_000_000
 PLAIN = (0.6, 0.6, 0.6, 1.0, 0.0)  # red, green, blue, roughness and metallic where a file gives none
-
-
-class Mesh(NamedTuple):
-    triangles: np.ndarray  # [F, 3, 3], with the scene's transforms applied
-    factors: np.ndarray  # [F, 3, 5]: at each corner, the material's factors times the vertex's colour
-    uv: np.ndarray  # [F, 3, 2]
-    textures: list[tuple[range, slice, np.ndarray]]  # faces, the factors that it multiplies, and a uint8 image
 
 
 def _unit(colours: Any) -> np.ndarray:
@@ -102,34 +98,6 @@ def read_mesh(path: Path, assets: Assets | None = None) -> Mesh:
     require(np.isfinite(mesh.triangles).all(), "some of its vertices are not finite")
     require(areas(mesh.triangles).sum() > 0, "its faces have no area, or are compressed with Draco")
     return mesh._replace(factors=np.nan_to_num(mesh.factors).clip(0, 1), uv=np.nan_to_num(mesh.uv, posinf=0, neginf=0))
-
-
-def areas(triangles: np.ndarray) -> np.ndarray:
-    return np.linalg.norm(np.cross(*(triangles[:, 1:] - triangles[:, :1]).swapaxes(0, 1)), axis=1) / 2
-
-
-def sample_surface(triangles: np.ndarray, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Points [count, 3] spread evenly by area, and their faces."""
-    sizes = areas(triangles)
-    faces = rng.choice(len(sizes), count, p=sizes / sizes.sum())
-    return np.einsum("pc,pcx->px", rng.dirichlet(np.ones(3), count), triangles[faces]), faces
-
-
-def paint(mesh: Mesh, faces: np.ndarray, barycentric: np.ndarray) -> np.ndarray:
-    """Colour, roughness and metallic [P, 5] at points on `faces`. Textures are bilinear, and repeat."""
-    values, uv = (np.einsum("pc,pcx->px", barycentric, corners[faces]) for corners in (mesh.factors, mesh.uv))
-    order = np.argsort(faces)
-    for textured, channels, image in mesh.textures:
-        here = order[slice(*np.searchsorted(faces, [textured.start, textured.stop], sorter=order))]
-        height, width = image.shape[:2]
-        (y, down), (x, right) = (
-            np.divmod((1 - uv[here, 1:]) * height - 0.5, 1),
-            np.divmod(uv[here, :1] * width - 0.5, 1),
-        )
-        rows, columns = ([(z[:, 0] + i).astype(int) % size for i in (0, 1)] for z, size in ((y, height), (x, width)))
-        top, bottom = (image[row, columns[0]] * (1 - right) + image[row, columns[1]] * right for row in rows)
-        values[here, channels] *= (top * (1 - down) + bottom * down) / 255
-    return values
 
 
 def write_glb(path: Path, vertices: np.ndarray, faces: np.ndarray, colours: np.ndarray) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from common.errors import reading, require
+from common.core.errors import reading, require
+from common.core.ranks import warn
 from common.formats.images import read_rgb
 from common.formats.scenes import Scene, Scenes, locate
-from common.ranks import warn
 
 SOURCE = (
     "gs://kubric-public/tfds/kubric_frames/multi_shapenet_conditional/2.8.0 (MSN-Hard) or "

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from common.errors import reading, require
+from common.core.errors import reading, require
+from common.core.order import seed_from
+from common.core.ranks import warn
 from common.formats.images import open_image, read_rgb
 from common.formats.scenes import Scene, Scenes
-from common.order import seed_from
-from common.ranks import warn
 
 SOURCE = "https://s3.eu-central-1.amazonaws.com/avg-projects/differentiable_volumetric_rendering/data/NMR_Dataset.zip"
 

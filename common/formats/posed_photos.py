@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from common.errors import require
+from common.core.errors import require
+from common.core.ranks import say, warn
 from common.formats.capture import Capture, Photo, find_file, largest
 from common.formats.colmap import find_models, read_colmap
 from common.formats.llff import read_llff
 from common.formats.transforms_json import read_transforms
-from common.ranks import say, warn
 
 SOURCE = "your own photos after COLMAP or nerfstudio's ns-process-data, or the scenes at matthewtancik.com/nerf"
 

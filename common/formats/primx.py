@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from common.checkpoint import FORMAT_VERSION, load_safely, read_torch_file, serialise
-from common.errors import reading, require
-from common.primitives import CHANNELS, NODES, Primitives
+from common.core.checkpoint import FORMAT_VERSION, load_safely, read_torch_file, serialise
+from common.core.errors import reading, require
+from common.geometry.primitives import CHANNELS, NODES, Primitives
 
 IN_PLACE = [1.0, 0.0, 0.0, 0.0]
 

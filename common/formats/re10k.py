@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from common.errors import reading, require
+from common.core.errors import reading, require
+from common.core.order import OPEN_FILES
+from common.core.ranks import warn
 from common.formats.images import decode_image, open_image
 from common.formats.scenes import Scene, Scenes
-from common.order import OPEN_FILES
-from common.ranks import warn
 
 SOURCE = "https://github.com/dcharatan/pixelsplat#acquiring-datasets"
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.cameras import Cameras
-from common.errors import reading, require
-from common.order import evenly_spaced
+from common.core.errors import reading, require
+from common.core.order import evenly_spaced
+from common.geometry.cameras import Cameras
 
 
 class Scene(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tfrecord import TFRecordWriter, example_pb2
 
-from common.errors import reading, require
+from common.core.errors import reading, require
 
 MAX_RECORD_BYTES = 256 * 2**20
 MEND = "download the file again, or delete it"

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from common.errors import reading, require
+from common.core.errors import reading, require
 from common.formats.capture import (
     Capture,
     Photo,

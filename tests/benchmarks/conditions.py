@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 
 import train_prior as prior
-from common.checkpoint import load_weights
-from common.cloud_metrics import between, chamfer
-from common.cloud_points import fixed_points
-from common.config import load_config
+from common.core.checkpoint import load_weights
+from common.core.config import load_config
+from common.data.cloud_points import fixed_points
+from common.evaluation.cloud_metrics import between, chamfer
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from common.formats import primx
-from common.primitives import Primitives
+from common.geometry.primitives import Primitives
 from tests.capture_files import write_transforms
 from tests.jobs import SCRIPTS, Job
 from tests.scene_files import write_msn
@@ -19,7 +19,7 @@ from tests.scene_files import write_msn
 STEPS, ITEMS = 100, 40
 REPORT = """
 import atexit
-from common.speed import peak_memory_mb
+from common.training.speed import peak_memory_mb
 atexit.register(lambda: print(peak_memory_mb(torch.device("cpu"))))
 """
 

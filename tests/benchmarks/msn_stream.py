@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import train_srt
-from common.config import CONFIGS, load_config
+from common.core.config import CONFIGS, load_config
 from tests.jobs import FIXTURES, Job, finish, wait_for
 from tests.scene_files import write_msn
 

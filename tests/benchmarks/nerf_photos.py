@@ -13,9 +13,9 @@ import numpy as np
 from PIL import Image
 
 import train_nerf
-from common.checkpoint import load_weights
-from common.config import CONFIGS, load_config
-from common.demo_scenes import demo_capture
+from common.core.checkpoint import load_weights
+from common.core.config import CONFIGS, load_config
+from common.data.demo_scenes import demo_capture
 from tests.jobs import Job
 
 SIZE = 512

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 import train_prior as prior
-from common.checkpoint import load_weights
-from common.config import load_config
-from common.cpu import tune_cpu
+from common.core.checkpoint import load_weights
+from common.core.config import load_config
+from common.core.cpu import tune_cpu
 
 SHAPES, DRAWS = 50, 5
 

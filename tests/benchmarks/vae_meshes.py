@@ -12,15 +12,15 @@ import point_cloud_utils as pcu
 import torch
 import trimesh
 
-from common.cpu import tune_cpu
+from common.core.cpu import tune_cpu
+from common.data.prepared import prepare
+from common.data.primitive_cache import fitting
+from common.data.splits import find_files
+from common.evaluation.primitive_meshing import extract_surface
+from common.evaluation.primitive_pictures import render
 from common.formats import meshes, primx
-from common.mesh_distance import MeshDistance
-from common.prepared import prepare
-from common.primitive_cache import fitting
-from common.primitive_meshing import extract_surface
-from common.primitive_pictures import render
-from common.speed import peak_memory_mb
-from common.splits import find_files
+from common.geometry.mesh_distance import MeshDistance
+from common.training.speed import peak_memory_mb
 
 
 def soup(triangles):

@@ -1,0 +1,136 @@
+"""A data set of point clouds: a folder of files or the built-in shapes, in fixed splits."""
+
+import difflib
+import io
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from common.core import ranks
+from common.core.errors import reading, require
+from common.core.order import random_for
+from common.data import demo_shapes
+from common.data.prepared import Recipe, data_folder, digest_of, prepare
+from common.data.splits import SPLITS, find_files, split_of
+from common.formats import clouds
+from common.formats.meshes import Assets
+
+MESH_POINTS = 15_000  # as many as PointFlow's files have
+SPLIT_FOLDERS = {split: split for split in SPLITS}
+SPLIT_FOLDERS |= {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
+SYNSETS = {  # of the ShapeNet categories that papers use
+    "airplane": "02691156",
+    "bench": "02828884",
+    "bottle": "02876657",
+    "cabinet": "02933112",
+    "car": "02958343",
+    "chair": "03001627",
+    "lamp": "03636649",
+    "monitor": "03211117",
+    "mug": "03797390",
+    "rifle": "04090263",
+    "sofa": "04256520",
+    "speaker": "03691459",
+    "table": "04379243",
+    "telephone": "04401088",
+    "vessel": "04530566",
+}
+
+
+def _nothing() -> np.ndarray:
+    return np.zeros(0, np.float32)
+
+
+class Cloud(NamedTuple):
+    name: str
+    mark: str  # the same wherever the file lies
+    category: str
+    load: Callable[[], np.ndarray]  # [points, 3]
+    embedding: Callable[[], np.ndarray] = _nothing
+    tokens: Callable[[], np.ndarray] = _nothing  # [primitives, channels], for a mesh that a VAE has encoded
+
+
+def chosen_categories(wanted: Sequence[str], known: set[str]) -> set[str]:
+    names = {name: name if name in known else SYNSETS.get(name, name) for name in wanted}
+    for name in (name for name in names if names[name] not in known):
+        nearest = ", ".join(difflib.get_close_matches(name, known - {""}, n=20, cutoff=0)) or "none"
+        require(False, f"data.categories has {name}, which the data lacks; it has {nearest}")
+    return set(names.values()) or known
+
+
+@lru_cache(maxsize=4096)
+def _built_in(split: str, index: int) -> np.ndarray:
+    parts = demo_shapes.demo_shape(split, index)[1]
+    return demo_shapes.shape_surface(parts, 2048, random_for("surface", split, index)).astype(np.float32)
+
+
+def built_in_embedding(name: str) -> np.ndarray:
+    """A stand-in for an image model's features: a vector for the family, plus noise of the shape's own."""
+    return random_for("family", name.split("/")[0]).normal(size=16) + random_for("own", name).normal(0, 0.5, 16)
+
+
+def built_in_clouds(count: int, categories: Sequence[str]) -> dict[str, list[Cloud]]:
+    """`count` shapes for training and a few more to hold out, less those of other categories."""
+    families, found = chosen_categories(categories, set(demo_shapes.FAMILIES)), {}
+    for split in SPLITS:
+        names = enumerate(demo_shapes.shape_names(split, count))
+        every = [
+            Cloud(name, name, name.split("/")[0], partial(_built_in, split, index), partial(built_in_embedding, name))
+            for index, name in names
+        ]
+        found[split] = [cloud for cloud in every if cloud.category in families]
+    return found
+
+
+def _convert(cache: Path, source: Path, assets: Assets) -> tuple[Path, int, memoryview | None]:
+    with reading(source):
+        points = clouds.read_cloud(source, MESH_POINTS, assets)
+    if source.suffix.lower() == ".npy":
+        return source, len(points), None
+    np.save(content := io.BytesIO(), points)
+    file = cache / f"{digest_of(points.tobytes())}.npy"
+    return (
+        file,
+        len(points),
+        None if file.is_file() and file.read_bytes() == content.getvalue() else content.getbuffer(),
+    )
+
+
+def _mapped(file: str) -> np.ndarray:
+    with reading(file):
+        return clouds.map_npy(Path(file))
+
+
+def folder_labels(name: Path) -> tuple[str, str]:
+    """The category and the split that a file's folders name, or empty strings."""
+    folders = name.parent.parts
+    splits = [SPLIT_FOLDERS[folder.lower()] for folder in folders if folder.lower() in SPLIT_FOLDERS]
+    return next((folder for folder in folders if folder.lower() not in SPLIT_FOLDERS), ""), ["", *splits][-1]
+
+
+def folder_clouds(path: str | None, cache_dir: str, categories: Sequence[str]) -> dict[str, list[Cloud]]:
+    """Each split of a folder, in an order that does not depend on the files' names.
+
+    Folders named train, val and test are obeyed. A hash of the content places the other files, and takes a tenth
+    of the train folders for each split that has no folder.
+    """
+    root = data_folder(path, "PointFlow's ShapeNetCore.v2.PC15k will do, or any folder of point clouds or meshes")
+    sources = ranks.on_first_rank(partial(find_files, root, clouds.SUFFIXES))
+    sources = [source for source in sources if not source.name.endswith(clouds.EMBEDDING)]
+    require(sources, f"{root} holds no point clouds or meshes ({' '.join(clouds.SUFFIXES)})")
+    labels = {source: folder_labels(source.relative_to(root)) for source in sources}
+    chosen = chosen_categories(categories, {category for category, _ in labels.values()})
+    labels = {source: label for source, label in labels.items() if label[0] in chosen}
+    cache, named = Path(cache_dir).expanduser().resolve(), {split for _, split in labels.values()}
+    ready = prepare(Recipe(cache, f"points {MESH_POINTS}", partial(_convert, cache)), root, list(labels))
+    found: dict[str, list[Cloud]] = {split: [] for split in SPLITS}
+    for source, (digest, file, _, _) in sorted(ready.items(), key=lambda item: item[1]):
+        (category, split), drawn = labels[source], split_of(digest)
+        if not split or (split == "train" and drawn not in named):
+            split = drawn
+        readers = partial(_mapped, file), partial(clouds.embedding_beside, source)
+        found[split].append(Cloud(str(source.relative_to(root)), digest, category, *readers))
+    return found

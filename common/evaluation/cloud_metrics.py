@@ -1,0 +1,86 @@
+"""Distances between point clouds, and the scores of a set of generated ones (Achlioptas 2018; Yang et al. 2019)."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from common.core import ranks
+from common.core.loader import until_stopped
+
+Distance = Callable[[Tensor, Tensor], Tensor]  # a cloud [P, 3] and clouds [M, Q, 3] give [M]
+
+
+def chamfer(cloud: Tensor, others: Tensor) -> Tensor:
+    """The sum of both directions' mean squared distance to the nearest point."""
+    budget = 2**26 if cloud.is_cuda else 2**19  # pairs of points at a time; on a CPU they stay in the cache
+    centre = cloud.mean(0)
+    a, b = ((x - centre).to(torch.float64 if x.is_cuda else x.dtype) for x in (cloud, others))  # TF32 would round
+    a = torch.cat([-2 * a, a.square().sum(1, keepdim=True), torch.ones_like(a[:, :1])], 1)
+    b = torch.cat([b, torch.ones_like(b[..., :1]), b.square().sum(2, keepdim=True)], 2)  # a . b = |a - b|^2
+    found = []
+    for some in b.split(max(budget // (len(a) * b.shape[1]), 1)):
+        there, back = some.new_zeros(len(some)), some.new_full(some.shape[:2], torch.inf)
+        for part in a.split(max(budget // b.shape[1], 1)):
+            squares = some @ part.T  # [m, Q, p]
+            there, back = there + squares.amin(1).sum(1), back.minimum(squares.amin(2))
+        found.append(there / len(a) + back.mean(1))
+    return torch.cat(found).clamp(min=0).float()
+
+
+def earth_movers(cloud: Tensor, others: Tensor, power: int = 1) -> Tensor:
+    """The mean distance, to the `power`, between the points of the best one-to-one match. It is exact."""
+    from scipy.optimize import linear_sum_assignment
+
+    costs = (torch.cdist(cloud.double().cpu(), other.double().cpu()) ** power for other in until_stopped(iter(others)))
+    found = [cost[linear_sum_assignment(cost)].mean() if cost.isfinite().all() else torch.nan for cost in costs]
+    return torch.tensor(found + [torch.nan] * (len(others) - len(found))).float()
+
+
+DISTANCES: dict[str, Distance] = {"cd": chamfer, "emd": earth_movers, "emd_sq": partial(earth_movers, power=2)}
+
+
+def _shared_rows(row: Callable[[int], Tensor], count: int) -> dict[int, Tensor]:
+    """The ranks share the work. Rows are missing if a stop signal cut it short."""
+    mine = {i: row(i).cpu() for i in until_stopped(iter(ranks.my_share(range(count))))}
+    return {i: values for part in ranks.gather(mine) for i, values in part.items()}
+
+
+def between(distance: Distance, a: Tensor, b: Tensor) -> Tensor:
+    """Distances [A, B] between two sets of clouds."""
+    matrix = torch.full((len(a), len(b)), torch.nan)
+    for i, values in _shared_rows(lambda i: distance(a[i], b), len(a)).items():
+        matrix[i] = values
+    return matrix
+
+
+def within(distance: Distance, clouds: Tensor) -> Tensor:
+    """Distances [A, A] in one set. No cloud is its own neighbour, so the diagonal is infinite."""
+    matrix = torch.full((len(clouds), len(clouds)), torch.nan).fill_diagonal_(torch.inf)
+    for i, values in _shared_rows(lambda i: distance(clouds[i], clouds[i + 1 :]), len(clouds) - 1).items():
+        matrix[i, i + 1 :] = matrix[i + 1 :, i] = values
+    return matrix
+
+
+def mean_nearest(clouds: Tensor, read: Callable[[Sequence[int]], Tensor], count: int, chunk: int = 256) -> float:
+    """The clouds' mean Chamfer distance to the nearest of `count` others, which `read` gives a chunk at a time."""
+    nearest, mine = torch.full((len(clouds),), torch.inf), ranks.my_share(range(0, count, chunk))
+    for start in until_stopped(iter(mine)):
+        others = read(range(start, min(start + chunk, count)))
+        for i in until_stopped(iter(range(len(clouds)))):
+            nearest[i] = nearest[i].minimum(chamfer(clouds[i], others).min().cpu())
+    return torch.stack(ranks.gather(nearest)).amin(0).mean().item()
+
+
+def set_scores(references: Tensor, across: Tensor, samples: Tensor) -> dict[str, float]:
+    """MMD, COV and 1-NNA from distances within the references [R, R], across [R, S] and within the samples [S, S]."""
+    if across.isnan().any():
+        return dict.fromkeys(("mmd", "cov", "1nna"), torch.nan)
+    pooled = torch.cat([torch.cat([references, across], 1), torch.cat([across.T, samples], 1)])
+    is_sample = torch.arange(len(pooled)) >= len(references)
+    return {
+        "mmd": across.amin(1).mean().item(),
+        "cov": len(across.argmin(0).unique()) / len(references),
+        "1nna": (is_sample[pooled.argmin(1)] == is_sample).sum().item() / len(pooled),
+    }

@@ -1,0 +1,85 @@
+"""A ray marcher for primitives. The camera looks down on the origin from the front right, with y up."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.geometry.cameras import Cameras, look_at, pixel_grid, ray_directions
+from common.geometry.primitives import PrimitiveField, Primitives
+
+EYE, FOCAL = (2.4, 2.2, 3.6), 1.65  # the focal length in widths of the picture
+LIGHT = (0.3, 0.8, 0.52)
+
+
+class Pictures(NamedTuple):
+    colour: Tensor  # each [H, W, 3], on white
+    normals: Tensor
+    boxes: Tensor
+
+
+def first_hits(
+    field: PrimitiveField, eye: Tensor, directions: Tensor, depth_inside: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Which rays reach a place where `depth_inside` is positive, and the points where they first do.
+
+    A ray steps by the distance that is left, but never so far as to jump a cube, nor so little as to stall.
+    """
+    longest = max(field.srt[:, 0].median().item() / 2, (field.high - field.low).max().item() / 400)
+    shortest = longest / 8
+    walls = (torch.stack([field.low, field.high])[:, None] - eye) / directions  # [2, R, 3]
+    after, leave = walls.amin(0).amax(1).clamp(min=0), walls.amax(0).amin(1)
+    before, is_hit, rays = after.clone(), torch.zeros_like(after, dtype=torch.bool), (after < leave).nonzero()[:, 0]
+    while len(rays):
+        depth = depth_inside(eye + after[rays, None] * directions[rays])
+        is_hit[rays] = depth > 0
+        rays, step = rays[depth <= 0], -depth[depth <= 0]
+        before[rays] = after[rays]
+        after[rays] += step.clamp(shortest, longest)
+        rays = rays[before[rays] < leave[rays]]
+    before, after, directions = before[is_hit], after[is_hit], directions[is_hit]
+    for _ in range(6):
+        middle = (before + after) / 2
+        inside = depth_inside(eye + middle[:, None] * directions) > 0
+        before, after = torch.where(inside, before, middle), torch.where(inside, middle, after)
+    return is_hit, eye + after[:, None] * directions
+
+
+def cast_rays(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The eye [3], and a direction [size^2, 3] for each pixel."""
+    eye = torch.tensor(EYE, dtype=torch.float64)
+    intrinsics = eye.new_tensor([[FOCAL * size, 0, size / 2], [0, FOCAL * size, size / 2], [0, 0, 1]])
+    camera = Cameras(look_at(eye, 0 * eye, eye.new_tensor([0, 1, 0])), intrinsics, torch.tensor([size, size]))
+    return eye.float().to(device), ray_directions(camera, pixel_grid(size, size)).float().to(device)
+
+
+@torch.no_grad()
+def render(primitives: Primitives, size: int) -> Pictures:
+    field, device = PrimitiveField(primitives), primitives.srt.device
+    eye, directions = cast_rays(size, device)
+    images = torch.ones(3, size * size, 3, device=device)
+
+    def in_surface(points: Tensor) -> Tensor:
+        values, covered = field.blend(points)
+        return values[:, 0].masked_fill(~covered, -torch.inf)
+
+    def in_cube(points: Tensor) -> Tensor:
+        return torch.where(field.pairs(points)[0].bincount(minlength=len(points)) > 0, 1, -torch.inf)
+
+    def shaded(colours: Tensor, normals: Tensor) -> Tensor:
+        return colours.clamp(0, 1) * (0.7 + 0.3 * (normals * normals.new_tensor(LIGHT)).sum(1, keepdim=True))
+
+    for rays in torch.arange(size * size, device=device).split(2**16):
+        is_hit, points = first_hits(field, eye, directions[rays], in_surface)
+        normals = field.normals(points)
+        images[0, rays[is_hit]], images[1, rays[is_hit]] = shaded(field(points)[:, 1:4], normals), (normals + 1) / 2
+
+        is_hit, points = first_hits(field, eye, directions[rays], in_cube)
+        point, cube, local, _ = field.pairs(points)
+        first = torch.diff(point, prepend=point.new_tensor([-1])) > 0
+        sides = F.one_hot(local.abs().argmax(1), 3) * local.sign()
+        tints = 0.35 + 0.65 * (cube[:, None] * points.new_tensor([0.8192, 0.6710, 0.5497])).frac()
+        images[2, rays[is_hit][point[first]]] = shaded(tints, sides)[first]
+    return Pictures(*images.view(3, size, size, 3))

@@ -1,0 +1,1 @@
+"""Pure maths on cameras, grids and surfaces. Nothing here opens a file."""

@@ -1,0 +1,1 @@
+"""Layers, optimizers and solvers that belong to no one model."""

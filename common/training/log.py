@@ -1,0 +1,138 @@
+"""What a run reports: metrics.jsonl, pictures, the terminal, and their mirrors. Every rank calls."""
+
+import json
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Image
+from torch import nn
+from tqdm import tqdm
+
+from common.core import signals
+from common.core.errors import UserError
+from common.core.files import write_atomically
+from common.core.ranks import mean_across_ranks, on_first_rank, rank, say, warn, world_size
+from common.evaluation.pictures import save_picture
+from common.training.run import Run
+from common.training.services import Wandb, process_title
+
+BAR = "{n_fmt} {bar} {remaining} left{postfix}"
+
+
+def describe_model(model: nn.Module, in_full: bool) -> None:
+    if in_full:
+        say(str(model))
+        say("\n".join(f"{name}: {list(weight.shape)}" for name, weight in model.named_parameters()))
+    counts = {name: sum(weight.numel() for weight in part.parameters()) for name, part in model.named_children()}
+    parts = ", ".join(f"{name} {count:,}" for name, count in counts.items() if count)
+    total, device = sum(weight.numel() for weight in model.parameters()), next(model.parameters()).device
+    say(f"parameters: {total:,} ({parts}) on {world_size()} x {device.type}")
+
+
+def json_row(it: int, t: float, split: str, values: dict[str, float]) -> str:
+    finite = {key: value if math.isfinite(value) else None for key, value in values.items()}
+    return json.dumps({"it": it, "t": round(t, 3), "split": split} | finite)
+
+
+class Log:
+    """Opens the log of `run`, which will train up to step `end`, and drops rows that its checkpoint never saw."""
+
+    def __init__(self, run: Run, end: int) -> None:
+        self.run, self.end, self.start = run, end, run.it
+        self.path = run.folder / "metrics.jsonl"
+        self._scored, self._drawn = on_first_rank(self._rewind)
+        self._window: list[dict[str, float]] = []
+        self._wandb: Wandb | None = None
+        self._title: Any = None
+        self._bar = tqdm(disable=True)
+
+    def _rewind(self) -> tuple[list[str], bool]:
+        lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
+        kept, splits = [], []
+        for line in lines if self.run.resumed else []:
+            try:
+                row = json.loads(line)
+            except ValueError:  # cut short by a kill or a full disk
+                continue
+            if row["it"] <= self.start:
+                kept.append(line.rstrip() + b"\n")
+                splits += [row["split"]] if row["it"] == self.start else []
+        if kept != lines:
+            write_atomically(self.path, b"".join(kept))
+        return splits, self.run.resumed and self._picture_path("train").exists()
+
+    def has_scores(self, split: str) -> bool:
+        """Whether the job before this one evaluated the current step before it ended."""
+        return self.run.it == self.start and split in self._scored
+
+    def has_pictures(self) -> bool:
+        return self.run.it == self.start and self._drawn
+
+    def begin(self, wandb: bool, initials: str | None) -> None:
+        self.run.write_config()
+        if rank() == 0:
+            self._wandb = Wandb(self.run) if wandb else None
+            self._title = initials and process_title(initials, self.run.folder.name, self.end - self.start)
+            plain = not sys.stderr.isatty()
+            self._bar = tqdm(total=self.end, initial=self.start, bar_format=BAR, dynamic_ncols=True, disable=plain)
+
+    def step(self, values: dict[str, float] | None, data_time: float, compute_time: float) -> None:
+        """Note a step's losses, which are None if it was skipped."""
+        if self.run.config.training.print_every:
+            self._window.append((values or {}) | {"data_time": data_time, "compute_time": compute_time})
+        self._bar.update()
+        if self._title:
+            metric = self.run.metric
+            self._title.step(subtitle=f"{metric}={self.run.best[metric]:.4g}" if metric in self.run.best else None)
+
+    def training(self, epoch: float, lr: float) -> None:
+        """Report the mean of the steps since the last report, over all ranks."""
+        mean, self._window = mean_across_ranks(self._window), []
+        if not mean:
+            return
+        self._write("train", mean | {"lr": lr, "epoch": epoch, "skipped": self.run.skipped})
+        text = f"epoch {epoch:.2f} loss {mean.get('loss', math.nan):.3g} lr {lr:.1e}"
+        text += f" data {mean['data_time'] * 1e3:.0f}ms compute {mean['compute_time'] * 1e3:.0f}ms"
+        if self._bar.disable:
+            left = (self.end - self.run.it) * (mean["data_time"] + mean["compute_time"])
+            say(f"it {self.run.it}/{self.end}  {text}  {tqdm.format_interval(left)} left")
+        else:
+            self._bar.set_postfix_str(text)
+
+    def scores(self, split: str, scores: dict[str, float]) -> None:
+        if scores:
+            self._write(split, scores)
+            say(f"it {self.run.it}  {split}  " + "  ".join(f"{key} {value:.4g}" for key, value in scores.items()))
+        else:
+            warn(f"there is no {split} data, so it {self.run.it} has no score")
+
+    def picture(self, name: str, picture: Image | None) -> None:
+        """Save a picture. The one named "train" marks a step as drawn, so it goes last."""
+        if rank() == 0 and picture is not None:
+            save_picture(self._picture_path(name), picture)
+            if self._wandb:
+                self._wandb.log_picture(self.run.it, name, self._picture_path(name))
+
+    def close(self) -> None:
+        self._bar.close()
+        is_done = self.run.it == self.end and not signals.received  # else the last evaluation may be missing
+        outcome = "finished" if is_done else "stopped; the same command resumes"
+        say(f"{self.run.folder} is saved at it {self.run.it}: {outcome}")
+        if self._wandb:
+            self._wandb.finish()
+
+    def _picture_path(self, name: str) -> Path:
+        return self.run.folder / "vis" / f"{name}_{self.run.it:07d}.png"
+
+    def _write(self, split: str, values: dict[str, float]) -> None:
+        if rank() == 0:
+            row = json_row(self.run.it, self.run.t, split, values)
+            try:
+                with open(self.path, "a") as file:
+                    file.write(row + "\n")
+            except OSError as error:
+                raise UserError(f"could not write {self.path}: {error.strerror}; the checkpoints are intact") from error
+            if self._wandb:
+                self._wandb.log(json.loads(row))
