@@ -3,9 +3,10 @@
     python train_srt.py                                       the demo: built-in scenes, two minutes on 2 cores
     torchrun train_srt.py configs/msn.yaml /data/msn --wandb  the published model on MultiShapeNet
     python train_srt.py CONFIG DATA --eval-only --test --full-scale
-    python train_srt.py CONFIG DATA --render
+    python train_srt.py configs/srt_captures_cpu.yaml CAPTURES                        train on real photos with poses
+    python train_srt.py configs/srt_captures_cpu.yaml CAPTURE --checkpoint FILE --render   film one that it never saw
 
-`model.model_type` chooses among three models:
+`model.model_type` chooses among three transformers, for data sets of small scenes:
 
     srt   improved SRT (Sajjadi et al. 2022, "Object Scene Representation Transformer", appendix A.4)
     tsrt  SRT with geometric transform attention (Miyato et al. 2024, "GTA")
@@ -16,7 +17,12 @@
 srt and tsrt compute what the GTA repository's code does, and load its configs and checkpoints. Two things differ:
 every target view gets the same number of sampled pixels, and evaluation uses fixed views, not random ones.
 
-Shapes: B scenes, V views, H x W pixels, N tokens or queries a view, S pixels a query, C channels, d channels a head.
+The fourth model, `cascade`, is for `data.dataset: captures`. It sweeps planes through the target's frustum (Xu et al.
+2024, "MuRF"), looks again where the surface probably is (Lin et al. 2022, "ENeRF"), and blends the inputs' colours
+there (Hedman et al. 2018, "Deep Blending"). It is convolutional, so it trains on crops and renders any size.
+
+Shapes: B scenes, V views, H x W pixels, N tokens or queries a view, S pixels a query, C channels, d channels a head,
+h x w pixels of a target's window, D planes, K candidate depths.
 """
 
 import argparse
@@ -45,36 +51,47 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import default_collate
 
 from common.core import ranks, signals
-from common.core.checkpoint import load_weights
+from common.core.checkpoint import check_format, load_state, load_weights, read_torch_file
 from common.core.config import CONFIGS, load_config, split_overrides
 from common.core.cpu import tune_cpu
-from common.core.errors import require, run_main
+from common.core.errors import UserError, printable, require, run_main
 from common.core.files import file_name
 from common.core.loader import micro_batches, prefetch, take, to_device, until_stopped
 from common.core.order import item_at, random_for, seed_from
-from common.core.schema import Count, Fraction, Free, Positive, Weight, Whole
+from common.core.schema import Count, Fraction, Free, Positive, Weight, Whole, convert
+from common.data.capture_sets import Captures, find_captures
 from common.data.demo_scenes import demo_scenes
+from common.data.frustums import Frustum, cut_frustum, stack_frustums
+from common.data.occluders import add_occluder
+from common.data.posed_capture import PosedCapture, Shot
 from common.evaluation import metrics, pictures
+from common.evaluation.films import save_film
 from common.formats import gta, re10k
 from common.formats.datasets import read_dataset
 from common.formats.scenes import Scenes
 from common.geometry import camera_paths, cameras, patches
 from common.geometry.cameras import Cameras
-from common.methods import plane_sweep
+from common.geometry.warping import normalised
+from common.methods import cost_volume, plane_sweep
+from common.methods.cost_volume import NOISE, blur, double, halve, log_scale, ramp
 from common.nn.block_diagonal import along_diagonal, transform
 from common.nn.layers import Dropout, RMSNorm
 from common.nn.muon import Muon
-from common.training.log import Log, describe_model, json_row
+from common.nn.unet import UNet
+from common.training.log import Log, describe_model, format_scores, json_row, progress
 from common.training.run import Run
 from common.training.run_folder import run_folder
 from common.training.speed import report_speed
+
+STRIDE = 16  # pixels between the cascade's coarsest features; its windows start and end at multiples of this
+REACH = 176  # no pixel of the cascade's output depends on rays farther away than this
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
 
 
 @dataclass
 class DataConfig:
-    dataset: Literal["msn", "nmr", "clevrtr", "re10k", "demo"] = "msn"
+    dataset: Literal["msn", "nmr", "clevrtr", "re10k", "demo", "captures"] = "msn"
     path: Free[str | None] = None
     num_input_views: Free[Count] = 5
     num_target_views: Free[Count] = 5
@@ -85,6 +102,12 @@ class DataConfig:
     kubric_basis: bool = True  # clevrtr: false reverses the cameras' x and y axes, as most of GTA's weights expect
     frame_gap: Free[tuple[Count, Count]] = (25, 45)  # re10k: least and most frames from first input to last
     eval_index: Free[str | None] = None  # re10k: pixelSplat's file of evaluation frames
+    max_side: Free[Count] = 512  # captures: larger photos are reduced to this
+    hold_out_every: Free[Whole] = 8  # captures: these photos, from the first by name, are targets and never inputs
+    crop_size: Free[Count] = 64  # captures: side of a training target
+    occluders: Free[Fraction] = 0.3  # captures: the share of training crops that get cut-outs placed before them
+    film_frames: Free[Whole] = 120  # captures: --render's film, at 30 frames a second; 0 leaves it out
+    colmap_path: Free[str | None] = None  # captures: the sparse model, if a folder holds several; relative to it
 
 
 @dataclass
@@ -107,11 +130,14 @@ class ModelArgs:
     camera_distance: Positive = 10.0  # fast: roughly how far the cameras are from what they see
     sweep_depths: Whole = 0  # fast: how many depths a plane sweep tries along each target ray; 0 turns it off
     sweep_range: tuple[Positive, Positive] = (0.55, 1.7)  # fast: the nearest and the farthest, in camera distances
+    channels: Count = 16  # cascade: of its networks' finest levels
+    planes: Free[Count] = 40  # cascade: disparities of the first sweep
+    candidates: Count = 6  # cascade: disparities of the second, which each pixel has for itself
 
 
 @dataclass
 class ModelConfig:
-    model_type: Literal["srt", "tsrt", "fast"] = "tsrt"
+    model_type: Literal["srt", "tsrt", "fast", "cascade"] = "tsrt"
     args: ModelArgs = field(default_factory=ModelArgs)
 
     @property
@@ -129,7 +155,7 @@ class TrainingConfig:
     decay_it: Count = 4_000_000
     decay_rate: Positive = 0.16
     noadamW: bool = False  # Adam without weight decay
-    muon: bool = False  # Muon for the transformer blocks' matrices
+    muon: bool = False  # Muon for the hidden layers' matrices
     grad_clip: Weight = 0.0  # largest gradient norm; 0 turns it off
     mixed_prec: bool = True
     compile: bool = False
@@ -156,7 +182,15 @@ class Config:
         data, args, training = self.data, self.model.args, self.training
         require(args.dim % args.heads == 0, "model.args.dim must be a multiple of model.args.heads")
         require(args.conv_dim >= 8, "model.args.conv_dim must be at least 8")
-        if self.model.model_type != "srt":
+        is_cascade = self.model.model_type == "cascade"
+        pairing = "data.dataset=captures and model.model_type=cascade go together, as in configs/srt_captures_cpu.yaml"
+        require(is_cascade == (data.dataset == "captures"), pairing)
+        if is_cascade:
+            require(data.num_input_views >= 2, "data.num_input_views must be at least 2, for inputs to be compared")
+            require(data.crop_size % STRIDE == 0, f"data.crop_size must be a multiple of {STRIDE}")
+            require(data.hold_out_every != 1, "data.hold_out_every=1 would leave no photo as an input")
+            require(args.planes >= 2, "model.args.planes must be at least 2")
+        if self.model.model_type in ("tsrt", "fast"):
             head, blocks = args.dim // args.heads, args.triv + args.se3 + args.so3 + args.so2
             require(blocks == head, f"model.args.triv + se3 + so3 + so2 is {blocks}, but dim / heads is {head}")
             for name, size in (("se3", 4), ("so3", 8), ("so2", 4)):
@@ -223,8 +257,10 @@ def sample_queries(views: Views, num_points: int, size: int, rng: np.random.Gene
     return Batch(views.images, views.inputs, views.targets, *queries)
 
 
-def make_batch(scenes: Scenes, config: Config, slots: range, it: int) -> Batch:
+def make_batch(scenes: Scenes | Captures, config: Config, slots: range, it: int) -> "Batch | Crops":
     """One rank's part of batch `it`. Each scene depends only on the seed and its place in the stream."""
+    if isinstance(scenes, Captures):
+        return make_crops(scenes, config, slots, it)
     examples, sizes = [], {}
     for slot in slots:
         position = it * config.training.batch_size + slot
@@ -236,7 +272,96 @@ def make_batch(scenes: Scenes, config: Config, slots: range, it: int) -> Batch:
     return default_collate(examples)
 
 
-# ---- Model -----------------------------------------------------------------------------------------------------------
+# ---- Data: captures --------------------------------------------------------------------------------------------------
+
+CROPS_AN_EPOCH = 8  # of each capture. They are drawn close together, so that a large set opens few captures at once.
+
+
+class Crops(NamedTuple):
+    frustum: Frustum
+    truth: Tensor  # [B, h, w, 4] uint8, with 0 in the last channel where the photo is masked
+
+
+def open_data(data: DataConfig, split: str, needed: bool = True, whole_folder: bool = False) -> Scenes | Captures:
+    """A split of any data set. With `whole_folder`, a flat folder of captures is not split."""
+    if data.dataset != "captures":
+        return open_scenes(data, split, needed)
+    folders, is_one_capture = find_captures(data.path, split, whole_folder)
+    hold_out_every = data.hold_out_every
+    if split == "train" and not is_one_capture:  # other captures are held out whole
+        hold_out_every = 0
+    elif split != "train" and not hold_out_every and not needed:
+        folders = []
+    require(folders or not needed, f"{data.path} has no {split} captures")
+    return Captures(folders, data.max_side, hold_out_every, data.colmap_path, is_one_capture, split == "train")
+
+
+def sample_crop(capture: PosedCapture, data: DataConfig, rng: np.random.Generator) -> Crops:
+    """A random square of a random photo, with some of its nearest others as inputs. The result has no B yet."""
+    number = rng.choice(capture.pool)
+    camera, photo = capture.view(number)
+    others = capture.by_nearness(camera)
+    others = others[others != number]
+    count = data.num_input_views
+    inputs = rng.permutation(others[: count + rng.integers(3)])[:count]
+    presence = (np.arange(count) < len(inputs)).astype(float)  # too few photos are repeated, with no effect
+    if len(inputs) > 2 and rng.random() < 0.1:  # as in a film
+        presence[0] = rng.random()
+    shot = Shot(camera, np.resize(inputs, count), presence, capture.disparities(camera, np.array([number])))
+
+    size = data.crop_size
+    last = np.maximum(np.array(camera.size) - size, 0)
+    top, left = rng.integers(-size // 4, last + size // 4 + 1).clip(0, last)  # borders are hard, so they come often
+    frustum = cut_frustum(capture, shot, range(top, top + size), range(left, left + size))
+    truth = photo[top : top + size, left : left + size]
+    truth = torch.from_numpy(np.pad(truth, ((0, size - truth.shape[0]), (0, size - truth.shape[1]), (0, 0))))
+    if rng.random() < data.occluders:
+        for place in np.sort(rng.uniform(0.5, 1, rng.integers(1, 3))):
+            frustum, truth = add_occluder(frustum, truth, capture.view(rng.choice(inputs)).image, place, rng)
+    return augment(Crops(frustum, truth), rng)
+
+
+def augment(crop: Crops, rng: np.random.Generator) -> Crops:
+    """Shuffle the colour channels, and mirror the target in any of the eight ways that keep a square."""
+    frustum, truth = crop
+    rays = frustum.rays
+    mirror = torch.eye(4)  # of the target's frame
+    for axis in (0, 1):  # x, then y
+        if rng.random() < 0.5:
+            rays = rays.flip(2 - axis)
+            truth = truth.flip(1 - axis)
+            mirror[axis] *= -1
+    if rng.random() < 0.5:
+        rays = rays.mT
+        truth = truth.transpose(0, 1)
+        mirror = mirror[[1, 0, 2, 3]]
+    channels = [*rng.permutation(3).tolist(), 3]
+    frustum = frustum._replace(
+        images=frustum.images[..., channels],
+        projections=frustum.projections @ mirror.T,
+        positions=frustum.positions @ mirror[:3, :3].T,
+        rays=torch.einsum("ij,jhw->ihw", mirror[:2, :2], rays),
+    )
+    return Crops(frustum, truth[..., channels])
+
+
+def make_crops(captures: Captures, config: Config, slots: range, it: int) -> Crops:
+    """One rank's part of batch `it`. Each crop depends only on the seed and its place in the stream."""
+    crops = []
+    for slot in slots:
+        position = it * config.training.batch_size + slot
+        rng = random_for(config.seed, "train", position)
+        drawn = item_at(position, config.seed, (CROPS_AN_EPOCH,) * len(captures)) // CROPS_AN_EPOCH
+        for index in (drawn, *rng.integers(len(captures), size=200).tolist()):  # others stand in for a faulty one
+            with captures.skipping_faults(index):
+                crops.append(sample_crop(captures.open(index), config.data, rng))
+                break
+        else:
+            raise UserError(f"hardly any of the {len(captures)} captures can be used")
+    return Crops(stack_frustums([crop.frustum for crop in crops]), torch.stack([crop.truth for crop in crops]))
+
+
+# ---- Model: the transformers -----------------------------------------------------------------------------------------
 
 
 class Transforms(NamedTuple):
@@ -501,16 +626,210 @@ class SRT(nn.Module):
         return self.decode(self.encode(batch.images, batch.inputs), batch.targets, batch.corners)
 
 
-def compute_loss(predicted: Tensor, batch: Batch, training: TrainingConfig) -> dict[str, Tensor]:
+# ---- Model: the cascade ----------------------------------------------------------------------------------------------
+
+
+class Rendering(NamedTuple):
+    image: Tensor  # [B, 3, h, w]
+    log_probability: Tensor  # [B, D, h / 2, w / 2]: that the surface lies on each plane
+    swept: Tensor  # [B, V, 3, D, h / 2, w / 2]: the inputs' colours on the planes,
+    trust: Tensor  # [B, V, D, h / 2, w / 2]: and how far each counts
+
+
+class DepthNetwork(nn.Module):
+    """A cost volume's features [B, C, D, h / 2, w / 2] to a logit for each disparity of each pixel, [B, D, h, w]."""
+
+    def __init__(self, features: int, widths: list[int], stride: tuple[int, int, int], cost_gain: float) -> None:
+        super().__init__()
+        self.cost_gain = cost_gain
+        self.lift = nn.Linear(features, widths[0])
+        self.unet = UNet(widths, stride)
+        self.to_logits = nn.Linear(widths[0], 4)  # one for each pixel of a cell
+        self.to_logits.weight.data *= 0.1  # so that it starts as a plain sweep, which trusts the cost
+
+    def forward(self, features: Tensor) -> Tensor:
+        features = features.movedim(1, -1)  # channels stay last in memory
+        hidden = self.unet(self.lift(features).relu().movedim(-1, 1)).movedim(1, -1)
+        logits = 4 * self.to_logits(hidden).float() - self.cost_gain * features[..., cost_volume.COST, None]
+        return F.pixel_shuffle(logits.movedim(-1, 2), 2)[:, :, 0]
+
+
+class InputNetwork(nn.Module):
+    """Judges each input at each candidate, beside the others, as IBRNet does (Wang et al. 2021)."""
+
+    def __init__(self, features: int, width: int) -> None:
+        super().__init__()
+        self.lift = nn.Linear(features, width)
+        self.from_own = nn.Linear(width, width)
+        self.from_all = nn.Linear(width, width, bias=False)
+        self.to_logit = nn.Linear(width, 1, bias=False)
+
+    def forward(self, features: list[Tensor], shares: Tensor) -> tuple[Tensor, Tensor]:
+        """Better `shares` [B, V, K, h / 2, w / 2], and a summary [B, C, K, h / 2, w / 2] of features of that shape."""
+        shares = shares[..., None]
+        hidden = self.lift(torch.stack(features, -1)).relu_()
+        hidden = (self.from_own(hidden) + self.from_all((shares * hidden).sum(1, keepdim=True))).relu_()
+        shares = (2 * self.to_logit(hidden).float() + shares.log()).softmax(1)
+        return shares[..., 0], (shares * hidden).sum(1).movedim(-1, 1)
+
+
+class Blender(nn.Module):
+    """Weighs the inputs' pictures of the target against each other, pixel by pixel, and corrects the result."""
+
+    def __init__(self, width: int, view_clues: int = 4, pixel_clues: int = 5) -> None:
+        super().__init__()
+        self.from_view = nn.Conv2d(8 + view_clues, width, 3, padding=1)
+        self.context = nn.Sequential(
+            nn.Conv2d(width + 3 + pixel_clues, 2 * width, 2, stride=2),
+            nn.ReLU(),
+            UNet([2 * width, 3 * width, 4 * width], (2, 2)),
+            nn.Conv2d(2 * width, 4 * width, 1),
+            nn.PixelShuffle(2),
+        )
+        self.mix = nn.Linear(width, width)
+        self.to_logit = nn.Linear(width, 1)
+        to_colour = nn.Conv2d(width, 3, 3, padding=1, bias=False)
+        to_colour.weight.data *= 0.05
+        self.correct = nn.Sequential(nn.Conv2d(width + 3, width, 3, padding=1), nn.ReLU(), to_colour)
+
+    def forward(self, colours: Tensor, log_prior: Tensor, view_clues: Tensor, pixel_clues: Tensor) -> Tensor:
+        """An image [B, 3, h, w] from `colours` [B, V, 3, h, w]. The prior and the clues have channels where they do."""
+        prior = log_prior.softmax(1)
+        mean = (prior * colours).sum(1, keepdim=True)
+        centred = 3 * mean - 1.5  # this and the other gains bring each feature to about 1
+        deviation = colours - mean
+        distance = log_scale(deviation.square().sum(2, keepdim=True))
+        views = torch.cat([8 * deviation, distance, 2 * prior, centred.expand_as(colours), view_clues], 2)
+        hidden = self.from_view(views.flatten(0, 1).contiguous(memory_format=torch.channels_last)).relu_()
+        hidden = hidden.movedim(1, -1).unflatten(0, colours.shape[:2])  # [B, V, h, w, C]
+
+        pooled = (hidden * prior.movedim(2, -1)).sum(1)
+        summary = torch.cat([pooled, centred[:, 0].movedim(1, -1), pixel_clues.movedim(1, -1)], -1)
+        context = self.context(summary.movedim(-1, 1)).movedim(1, -1)
+        hidden = (self.mix(hidden) + context[:, None]).relu_()
+        weights = (3 * self.to_logit(hidden).float() + log_prior.movedim(2, -1)).softmax(1)  # [B, V, h, w, 1]
+        blend = (weights.movedim(-1, 2) * colours).sum(1)
+
+        detail = 8 * (blend - blur(blur(blend)))  # which interpolation and averaging have weakened
+        summary = torch.cat([(weights * hidden).sum(1), detail.movedim(1, -1)], -1)
+        return blend + self.correct(summary.movedim(-1, 1)).float() / 4
+
+
+class Cascade(nn.Module):
+    """Sweep planes at half size, test each pixel's likely depths at full size, then blend what the inputs show."""
+
+    def __init__(self, args: ModelArgs) -> None:
+        super().__init__()
+        self.args = args
+        width = args.channels
+        self.coarse = DepthNetwork(cost_volume.width(2) + 1, [width, 2 * width, 3 * width], (2, 2, 2), cost_gain=4)
+        self.inputs = InputNetwork(11, width)
+        self.fine = DepthNetwork(cost_volume.width(3) + 3 + width, [width, 2 * width], (1, 2, 2), cost_gain=1)
+        self.blender = Blender(width)
+
+    def forward(self, crops: Crops) -> Rendering:
+        return self.render(crops.frustum)
+
+    def render(self, frustum: Frustum) -> Rendering:
+        images = frustum.images.movedim(-1, 2) / 255
+        projections = normalised(frustum.projections, *images.shape[-2:])
+        far = frustum.far.view(-1, 1, 1, 1)
+        evenly = (frustum.presence / frustum.presence.sum(1, keepdim=True))[..., None, None, None]  # [B, V, 1, 1, 1]
+        by_closeness = cost_volume.closeness(frustum.positions, frustum.presence)[..., None, None, None]
+
+        # The first sweep: planes, even in disparity.
+        cell_rays = halve(frustum.rays)
+        places = ramp(self.args.planes, 0, 1, images.device)[:, None, None]
+        planes = far + (1 - far) * places
+        first = cost_volume.sweep(halve(images), projections, cell_rays, planes)
+        features = cost_volume.describe(first, [evenly, by_closeness])
+        features = torch.cat([features, (2 * places - 1).expand_as(features[:, :1])], 1)
+        log_probability = self.coarse(features).log_softmax(1)
+
+        # Candidates share the root of that probability evenly, so that a second surface gets some too.
+        belief = log_probability.detach()
+        places = cost_volume.quantiles((belief / 2).softmax(1), self.args.candidates)
+        candidates = far + (1 - far) * places  # [B, K, h / 2, w / 2]
+        log_prior = cost_volume.interpolate(belief, places) / 2  # the other root
+        surface = (belief.exp() * planes).sum(1, keepdim=True)
+
+        # What that surface hides from each input, and how many pixels a candidate lies off it.
+        motion = cost_volume.parallax(surface, cell_rays, frustum.positions, frustum.focal)
+        speed = motion.norm(dim=2, keepdim=True)  # [B, V, 1, h / 2, w / 2]
+        past_solid, past_sheet = cost_volume.visibility(surface, candidates, motion)
+        by_visibility = by_closeness * (0.03 + past_solid) * (0.3 + 0.7 * past_sheet)  # never 0, as it may be wrong
+        usual_speed = (by_closeness * speed).sum(1)
+        offset = ((candidates - surface) * usual_speed).asinh()
+        roughness = ((candidates - blur(surface)) * usual_speed).asinh()
+
+        # The second sweep.
+        second = cost_volume.sweep(images, projections, frustum.rays, double(candidates))
+        shares = F.normalize((halve(second.seen) + 1e-3) * by_visibility, p=1, dim=1)
+        shares, summary = self.inputs([*cost_volume.describe_inputs(second, shares), past_solid, past_sheet], shares)
+        features = cost_volume.describe(second, [evenly, by_closeness, by_visibility])
+        about_candidates = torch.stack([log_prior.clamp(min=-5) / 1.5 + 1, offset, roughness], 1)
+        probability = (self.fine(torch.cat([features, about_candidates, summary], 1)) + double(log_prior)).softmax(1)
+
+        # Each input's picture of the target, with clues to how good it is.
+        joint = double(shares) * probability[:, None] + 1e-9  # [B, V, K, h, w]: of an input and a candidate
+        total = joint.sum(2, keepdim=True)
+        colours = (second.colours * (joint / total)[:, :, None]).sum(3)
+        sight = torch.stack([second.seen, double(past_solid), double(past_sheet)], 2)
+        seen, visible = (sight * probability[:, None, None]).sum(3).split([1, 2], 2)
+        sweep_length = double(speed) * (1 - far[:, None])  # in pixels
+        view_clues = torch.cat([seen, visible, (sweep_length / 16).asinh()], 2)
+        pixel_clues = [
+            (probability * double(offset)).sum(1, keepdim=True),
+            ((probability * double(offset**2)).sum(1, keepdim=True) + 0.1).log(),
+            (seen * by_closeness).sum(1),
+            cost_volume.coverage(seen * evenly),
+            double((surface - far) / (1 - far)),
+        ]
+        log_weights = total.log() + 0.3 * (seen + 1e-3).log() + frustum.presence.log()[..., None, None, None]
+        image = self.blender(colours, log_weights, view_clues, torch.cat(pixel_clues, 1))
+        return Rendering(image, log_probability, first.colours, (first.seen + 0.01) * evenly)
+
+
+# ---- Loss and optimizer ----------------------------------------------------------------------------------------------
+
+
+def make_model(config: ModelConfig) -> SRT | Cascade:
+    return Cascade(config.args) if config.model_type == "cascade" else SRT(config)
+
+
+def cascade_loss(rendering: Rendering, crops: Crops) -> dict[str, Tensor]:
+    """The logarithm of each crop's error, as in a mean of PSNRs, and a term that teaches the first sweep."""
+    truth, usable = (crops.truth.movedim(-1, 1) / 255).split([3, 1], 1)
+    mse = ((rendering.image - truth).square() * usable).mean((1, 2, 3)) / usable.mean((1, 2, 3)).clamp(min=1e-3)
+
+    # A plane is likely where any input shows the true colours on it, so the truth supervises depth.
+    errors = (rendering.swept - halve(truth)[:, None, :, None]).square().sum(2)  # [B, V, D, h / 2, w / 2]
+    errors = (errors + blur(errors)) / 2 + NOISE
+    log_likelihood = 2 * ((rendering.trust / errors).sum(1) / rendering.trust.sum(1)).log()
+    log_likelihood = log_likelihood - log_likelihood.amax(1, keepdim=True)
+    surprise = -((rendering.log_probability + log_likelihood).logsumexp(1, keepdim=True) * halve(usable)).mean()
+    return {"loss": (mse + NOISE).log().mean() + 0.3 * surprise, "mse": mse.mean(), "depth_loss": surprise}
+
+
+def compute_loss(predicted: Any, batch: Batch | Crops, training: TrainingConfig) -> dict[str, Tensor]:
     """Means over the batch. "loss" is minimised, and every entry is logged."""
+    if isinstance(batch, Crops):
+        return cascade_loss(predicted, batch)
     return {"loss": F.mse_loss(predicted, batch.colours / 255)}
 
 
-def make_optimizer(model: SRT, training: TrainingConfig) -> Optimizer:
+def hidden_matrices(model: SRT | Cascade) -> list[Tensor]:
+    if isinstance(model, Cascade):  # all but the layers that read or write a few numbers
+        weights = [weight for weight in model.parameters() if weight.ndim > 1]
+        return [weight for weight in weights if min(len(weight), weight[0].numel()) >= 16]
+    weights = [weight for name, weight in model.named_parameters() if ".blocks." in name or ".mlp." in name]
+    return [weight for weight in weights if weight.ndim == 2]
+
+
+def make_optimizer(model: SRT | Cascade, training: TrainingConfig) -> Optimizer:
     decay = 0.0 if training.noadamW else 0.01
     if training.muon:
-        hidden = [weight for name, weight in model.named_parameters() if ".blocks." in name or ".mlp." in name]
-        return Muon(model.parameters(), [w for w in hidden if w.ndim == 2], weight_decay=decay, betas=(0.9, 0.95))
+        return Muon(model.parameters(), hidden_matrices(model), weight_decay=decay, betas=(0.9, 0.95))
     return torch.optim.AdamW(model.parameters(), weight_decay=decay, fused=True)
 
 
@@ -539,9 +858,17 @@ def render(model: SRT, views: Views, targets: Cameras, config: Config, chunk: in
 
 @torch.no_grad()
 def evaluate(
-    model: SRT, scenes: Scenes, config: Config, device: torch.device, max_eval: int | None, full_scale: bool
+    model: Any,
+    scenes: Scenes | Captures,
+    config: Config,
+    device: torch.device,
+    max_eval: int | None,
+    full_scale: bool,
+    verbose: bool = False,
 ) -> dict[str, float]:
     """Means over all target images. Scenes go through one at a time, so a score cannot depend on the ranks."""
+    if isinstance(scenes, Captures):
+        return evaluate_captures(model, scenes, config, max_eval, verbose)
     indices, rows, workers = ranks.my_share(scenes.chosen(max_eval)), [], config.training.num_workers
     for views in until_stopped(prefetch(partial(pick_views, scenes, config.data), indices, workers, device)):
         if full_scale:
@@ -555,8 +882,12 @@ def evaluate(
     return ranks.mean_across_ranks(rows)
 
 
-def visualize(model: SRT, scenes: Scenes, config: Config, device: torch.device, max_eval: int | None) -> Image | None:
+def visualize(
+    model: Any, scenes: Scenes | Captures, config: Config, device: torch.device, max_eval: int | None
+) -> Image | None:
     """A row for each of a few scenes: its inputs, then truth beside prediction for two targets."""
+    if isinstance(scenes, Captures):
+        return visualize_captures(model, scenes, config, max_eval)
     rows = []
     indices = scenes.chosen(min(max_eval or 4, 4)) if ranks.rank() == 0 else []
     for views in until_stopped(prefetch(partial(pick_views, scenes, config.data), indices, 0, device)):
@@ -568,9 +899,14 @@ def visualize(model: SRT, scenes: Scenes, config: Config, device: torch.device, 
     return pictures.grid(rows) if rows and not signals.received else None
 
 
-def export_renders(model: SRT, scenes: Scenes, config: Config, device: torch.device, count: int, folder: Path) -> None:
-    """An animation for each of a few scenes: an orbit or, for a video, the way from the first input to the last."""
-    for number, index in ranks.my_share(list(enumerate(scenes.chosen(count)))):
+def export_renders(
+    model: Any, scenes: Scenes | Captures, config: Config, device: torch.device, count: int | None, folder: Path
+) -> None:
+    """An animation for each of `count` scenes, or of four: an orbit or, for a video, the way between the inputs."""
+    if isinstance(scenes, Captures):
+        export_films(model, scenes, config, count, folder)
+        return
+    for number, index in ranks.my_share(list(enumerate(scenes.chosen(count or 4)))):
         views = pick_views(scenes, config.data, index)
         poses = torch.cat([views.inputs.world_to_camera, views.targets.world_to_camera])
         ends, is_video = poses[[0, max(len(views.images) - 1, 1)]], config.data.dataset == "re10k"
@@ -581,6 +917,121 @@ def export_renders(model: SRT, scenes: Scenes, config: Config, device: torch.dev
         file = folder / f"{number}_{file_name(views.name)}.gif"
         pictures.save_animation(file, [pictures.grid([[*inputs, ("predicted", frame)]]) for frame in frames])
         print(f"wrote {file}", flush=True)
+
+
+# ---- Evaluation, pictures and export: captures -----------------------------------------------------------------------
+
+
+def load_model(path: Path | str, device: torch.device | str = "cpu") -> Any:
+    """The model in a checkpoint of this script."""
+    stored = read_torch_file(Path(path))
+    check_format(stored, Path(path))
+    model = make_model(convert(ModelConfig, stored["config"]["model"], "model"))
+    load_state(model, stored["model"], Path(path))
+    return model.to(device).eval()
+
+
+def spans(length: int, longest: int) -> list[tuple[range, slice]]:
+    """Windows of at most `longest` pixels along a side, and the part of each that is far enough from a cut to keep."""
+    end = length + -length % STRIDE
+    found = []
+    done = 0
+    while done < length:
+        start = max(done - REACH, 0)
+        stop = min(start + longest, end)
+        keep_to = length if stop == end else stop - REACH
+        found.append((range(start, stop), slice(done - start, keep_to - start)))
+        done = keep_to
+    return found
+
+
+@torch.no_grad()
+def render_shot(model: Cascade, capture: PosedCapture, shot: Shot, tile: int = 768) -> Tensor:
+    """A whole image [H, W, 3]. It is made in tiles, which bound the memory and change nothing."""
+    require(tile % STRIDE == 0 and tile > 2 * REACH, f"a tile must be a multiple of {STRIDE}, and above {2 * REACH}")
+    device = next(model.parameters()).device
+    height, width = shot.camera.size
+    strips = []
+    for rows, kept_rows in spans(height, tile):
+        tiles = []
+        for columns, kept_columns in spans(width, tile):
+            frustum = to_device(take(cut_frustum(capture, shot, rows, columns), None), device)
+            tiles.append(model.eval().render(frustum).image[0, :, kept_rows, kept_columns])
+        strips.append(torch.cat(tiles, 2))
+    return torch.cat(strips, 1).movedim(0, -1).clamp(0, 1)
+
+
+def predict_photo(model: Cascade, capture: PosedCapture, number: int, config: Config) -> tuple[Tensor, list[int]]:
+    """A photo as the model makes it from the nearest others, on the CPU, and those others."""
+    camera = capture.cameras[number]
+    shot = capture.shot(camera, config.data.num_input_views, without=number)
+    with autocast(config.training, next(model.parameters()).device):
+        return render_shot(model, capture, shot).cpu(), shot.inputs.tolist()
+
+
+def score_photo(model: Cascade, capture: PosedCapture, number: int, config: Config) -> dict[str, float]:
+    predicted, inputs = predict_photo(model, capture, number, config)
+    images = [torch.from_numpy(capture.view(index).image) / 255 for index in (number, *inputs)]
+    truth, usable = images[0].split([3, 1], -1)
+    guesses = {
+        "psnr_nearest": pictures.resized(images[1][..., :3], truth.shape[:2]),
+        "psnr_mean_colour": torch.stack([image[..., :3].mean((0, 1)) for image in images[1:]]).mean(0),
+    }
+    return metrics.masked_scores(predicted, truth, usable, guesses)
+
+
+def evaluate_captures(
+    model: Cascade, captures: Captures, config: Config, max_eval: int | None, verbose: bool = False
+) -> dict[str, float]:
+    """The mean over captures of the mean over each one's held-out photos, whole."""
+    require(not captures or captures.hold_out_every, "data.hold_out_every is 0, so there is no photo to score")
+    rows = []
+    for index in ranks.my_share(captures.chosen(max_eval)):
+        with captures.skipping_faults(index):
+            capture = captures.open(index)
+            targets = progress(captures.targets(capture, max_eval), captures.name(index), shown=verbose)
+            rows.append(ranks.mean_of([score_photo(model, capture, n, config) for n in until_stopped(targets)]))
+            if verbose:
+                print(f"{printable(captures.name(index))}  {format_scores(rows[-1])}", flush=True)
+    return ranks.mean_across_ranks(rows)
+
+
+def visualize_captures(model: Cascade, captures: Captures, config: Config, max_eval: int | None) -> Image | None:
+    """A row for each of a few captures: the nearest input, the truth and the prediction."""
+    rows = []
+    indices = captures.chosen(min(max_eval or 4, 4)) if ranks.rank() == 0 else []
+    for index in until_stopped(iter(indices)):
+        with captures.skipping_faults(index):
+            capture = captures.open(index)
+            targets = capture.pool if captures.is_training or not len(capture.held_out) else capture.held_out
+            number = targets[len(targets) // 2]
+            predicted, inputs = predict_photo(model, capture, number, config)
+            nearest, truth = (torch.from_numpy(capture.view(n).image[..., :3]) for n in (inputs[0], number))
+            score = metrics.psnr((predicted - truth / 255).square().mean())
+            rows.append([("nearest input", nearest), ("truth", truth), (f"predicted {score:.1f} dB", predicted)])
+    return pictures.grid(rows) if rows and not signals.received else None
+
+
+def export_films(model: Cascade, captures: Captures, config: Config, max_eval: int | None, folder: Path) -> None:
+    """For each capture, its held-out views and a film along a path among its cameras."""
+    data = config.data
+    written = 0
+    for index in ranks.my_share(captures.chosen(max_eval)):
+        with captures.skipping_faults(index):
+            capture = captures.open(index)
+            place = folder / captures.export_name(index)
+            for number in progress(captures.targets(capture, max_eval), f"{captures.name(index)}: views"):
+                predicted, _ = predict_photo(model, capture, number, config)
+                name = f"{number:04d}_{file_name(Path(capture.photos[number].name).stem)}.png"
+                pictures.save_picture(place / name, pictures.to_pillow(predicted))
+            if data.film_frames:
+                shots = capture.film(data.film_frames, data.num_input_views)
+                frames = (render_shot(model, capture, x) for x in progress(shots, f"{captures.name(index)}: film"))
+                with autocast(config.training, next(model.parameters()).device):
+                    save_film(place / "film.mp4", frames, shots[0].camera.size)
+            print(f"wrote {printable(str(place))}", flush=True)
+            written += 1
+    require(ranks.any_rank(written > 0), "none of the captures can be used")
 
 
 # ---- Training --------------------------------------------------------------------------------------------------------
@@ -606,7 +1057,7 @@ def parse_args() -> argparse.Namespace:
     add("--wandb", action="store_true", help="mirror config, scalars and pictures to wandb")
     add("--rtpt", metavar="INITIALS", help="show time left and best score in the process title")
     add("--speed_test", type=int, nargs="?", const=1, metavar="N", help="time steps with the batch divided by N")
-    add("--render", action="store_true", help="write animations of a few scenes and exit")
+    add("--render", action="store_true", help="write films of scenes, and exit")
     overrides, rest = split_overrides(sys.argv[1:])
     args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
     for flag, least in (("--seed", 0), ("--exit-after", 0), ("--max-eval", 1), ("--speed_test", 1)):
@@ -713,29 +1164,52 @@ def due(it: int, every: int) -> bool:
     return every > 0 and it > 0 and it % every == 0
 
 
+def use_checkpoint(model: Any, config: Config, args: argparse.Namespace, device: torch.device, folder: Path) -> None:
+    """--render and --eval-only."""
+    split = "test" if args.test else "val"
+    held_out = open_data(config.data, split, whole_folder=args.checkpoint is not None)
+    stored = load_weights(model, args.checkpoint or folder / "model.pt", config, gta.translate_checkpoint)
+    if isinstance(held_out, Captures):
+        held_out.warn_of_trained(stored["data_files"], args.max_eval)
+    if args.render:
+        export_renders(model, held_out, config, device, args.max_eval, folder / "render")
+    if args.eval_only:
+        scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale, verbose=True)
+        require(scores, "none of the captures can be used")
+        ranks.say(json_row(stored["it"], stored["t"], split, scores))
+
+
+def check_data(train_set: Scenes | Captures, held_out: Scenes | Captures, config: Config, full_scale: bool) -> None:
+    """Unusable data should fail now, not at the first evaluation."""
+    for scenes in filter(len, (train_set, held_out)):
+        if isinstance(scenes, Captures):
+            scenes.check_some()
+        else:
+            pick_views(scenes, config.data, 0)
+    if isinstance(train_set, Captures):  # they have no distance to set, and are always scored whole
+        return
+    if config.model.model_type == "fast" and config.data.dataset != "re10k":  # a video's cameras do not converge
+        camera_paths.check_distance(train_set.read(0).world_to_camera, config.model.args.camera_distance)
+    require(full_scale or config.training.model_selection_metric != "ssim", "selecting by ssim needs --full-scale")
+
+
 def main() -> None:
     args = parse_args()
     config = load_config(Config, args.config, args.overrides, args.datapath, args.seed, gta.translate_config)
-    training, split = config.training, "test" if args.test else "val"
+    training = config.training
+    split = "test" if args.test else "val"
     folder = run_folder(args.config, args.outdir, None if args.checkpoint and args.render else args.seed)
     device = init_ddp()
     torch.manual_seed(seed_from(config.seed, "weights"))
-    model = SRT(config.model).to(device)
+    model = make_model(config.model).to(device)
     describe_model(model, args.print_model)
-
     if args.eval_only or args.render:
-        held_out = open_scenes(config.data, split)
-        stored = load_weights(model, args.checkpoint or folder / "model.pt", config, gta.translate_checkpoint)
-        if args.render:
-            export_renders(model, held_out, config, device, min(args.max_eval or 4, 4), folder / "render")
-        if args.eval_only:
-            scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale)
-            ranks.say(json_row(stored["it"], stored["t"], split, scores))
+        use_checkpoint(model, config, args, device, folder)
         return
 
     if args.speed_test:
         training.batch_size = max(training.batch_size // args.speed_test // ranks.world_size(), 1) * ranks.world_size()
-    train_set = open_scenes(config.data, "train")
+    train_set = open_data(config.data, "train")
     batch_at = partial(make_batch, train_set, config, ranks.my_slots(training.batch_size))
     optimizer = make_optimizer(model, training)
     scaler = GradScaler(device.type, enabled=autocast(training, device).fast_dtype == torch.float16)
@@ -744,13 +1218,10 @@ def main() -> None:
         speed_test(step, prefetch(batch_at, range(10**9), training.num_workers, device), training, device, folder)
         return
 
-    held_out = open_scenes(config.data, split, needed=False)  # a download may not have reached it yet
+    held_out = open_data(config.data, split, needed=False)  # a download may not have reached it yet
     ranks.say(f"data: {len(train_set):,} train and {len(held_out):,} {split} scenes")
-    for scenes in filter(len, (train_set, held_out)):
-        pick_views(scenes, config.data, 0)  # unusable data should fail now, not at the first evaluation
-    if config.model.model_type == "fast" and config.data.dataset != "re10k":  # a video's cameras do not converge
-        camera_paths.check_distance(train_set.read(0).world_to_camera, config.model.args.camera_distance)
-    require(args.full_scale or training.model_selection_metric != "ssim", "selecting by ssim needs --full-scale")
+    check_data(train_set, held_out, config, args.full_scale)
+    epoch_size = len(train_set) * (CROPS_AN_EPOCH if isinstance(train_set, Captures) else 1)
 
     run = Run(folder, Path(__file__).stem, config, train_set.files, model=model, optimizer=optimizer, scaler=scaler)
     if args.checkpoint and not run.resumed:
@@ -781,7 +1252,7 @@ def main() -> None:
         backup = due(it, training.backup_every)
 
         if last or due(it, training.print_every):
-            log.training(epoch=it * training.batch_size / len(train_set), lr=get_lr(max(it - 1, 0), training))
+            log.training(epoch=it * training.batch_size / epoch_size, lr=get_lr(max(it - 1, 0), training))
         if stop or validate or draw or backup or due(it, training.checkpoint_every):
             run.save(backup, final=stop or last)  # first, so that a death during the evaluation loses nothing
         if validate and not stop:

@@ -3,19 +3,23 @@
 import os
 import re
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from common.core.errors import UserError
 
 
-def write_atomically(path: Path, content: bytes | memoryview) -> None:
+@contextmanager
+def writing_atomically(path: Path) -> Iterator[BinaryIO]:
     """Write beside `path`, sync, then rename, so that a kill or a full disk leaves the old file as it was."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(partial, "wb") as file:
-                file.write(content)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
@@ -24,6 +28,11 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
     except OSError as error:
         kept = "; the previous one is intact" if os.path.isfile(path) else ""
         raise UserError(f"could not write {path}: {error.strerror}{kept}") from error
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    with writing_atomically(path) as file:
+        file.write(content)
 
 
 def file_name(text: str) -> str:

@@ -66,8 +66,12 @@ def gather(value: T) -> list[T]:
 
 def mean_across_ranks(rows: list[dict[str, float]]) -> dict[str, float]:
     """Each key's mean over all ranks' rows. The sum is exact, so it does not matter who holds which row."""
+    return mean_of([row for part in gather(rows) for row in part])
+
+
+def mean_of(rows: list[dict[str, float]]) -> dict[str, float]:
     columns: dict[str, list[float]] = {}
-    for row in (row for part in gather(rows) for row in part):
+    for row in rows:
         for key, value in row.items():
             columns.setdefault(key, []).append(value)
     return {key: math.fsum(values) / len(values) for key, values in columns.items()}

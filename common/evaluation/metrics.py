@@ -44,3 +44,17 @@ def image_scores(predicted: Tensor, truth: Tensor, mean_colour: Tensor, with_ssi
     if with_ssim:
         scores["ssim"] = ssim(predicted, truth)
     return {key: values.mean().item() for key, values in scores.items()}
+
+
+def masked_scores(predicted: Tensor, truth: Tensor, usable: Tensor, guesses: dict[str, Tensor]) -> dict[str, float]:
+    """Scores of one [H, W, 3] image where `usable` [H, W, 1] is 1, and the PSNR of each guess."""
+
+    def error(image: Tensor) -> Tensor:
+        return ((image - truth).square() * usable).mean() / usable.mean()
+
+    if not usable.any():  # nothing to score
+        return {}
+    scores = {"psnr": psnr(error(predicted)), "mse": error(predicted)}
+    scores["ssim"] = ssim(predicted[None], truth[None], usable[None])
+    scores |= {name: psnr(error(guess)) for name, guess in guesses.items()}
+    return {name: score.item() for name, score in scores.items()}

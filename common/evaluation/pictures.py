@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
@@ -18,6 +19,11 @@ def to_pillow(image: Tensor) -> Image.Image:
     if image.is_floating_point():
         image = (image.float().nan_to_num().clamp(0, 1) * 255).round().to(torch.uint8)
     return Image.fromarray(image.cpu().numpy())
+
+
+def resized(image: Tensor, size: Sequence[int]) -> Tensor:
+    """A float image, stretched to a height and width."""
+    return F.interpolate(image.movedim(-1, 0)[None], tuple(size), mode="bilinear", antialias=True)[0].movedim(0, -1)
 
 
 def heat_map(values: Tensor) -> Tensor:

@@ -12,7 +12,13 @@ from common.formats.transforms_json import read_transforms
 SOURCE = "your own photos after COLMAP or nerfstudio's ns-process-data, or the scenes at matthewtancik.com/nerf"
 
 
-def read_capture(root: Path, format: str = "auto", colmap_path: str | None = None) -> Capture:
+def is_capture(folder: Path) -> bool:
+    """Whether a folder is meant as one capture, sound or not. Nothing is opened."""
+    signs = ("transforms.json", "transforms_train.json", "poses_bounds.npy", "sparse", "colmap")
+    return any((folder / name).exists() for name in signs) or largest(folder, "images") is not None
+
+
+def read_capture(root: Path, format: str = "auto", colmap_path: str | None = None, quiet: bool = False) -> Capture:
     if format == "auto":
         if colmap_path is None and any((root / name).exists() for name in ("transforms.json", "transforms_train.json")):
             format = "transforms"
@@ -30,7 +36,8 @@ def read_capture(root: Path, format: str = "auto", colmap_path: str | None = Non
         if not any(photo.mask for photo in capture.photos):
             warn(f"no file in {masks} is named after a photo, so nothing is masked")
     masked, skipped = sum(photo.mask is not None for photo in capture.photos), len(capture.skipped)
-    say(f"data: {root}, format {format}: {len(capture.photos)} photos, {masked} with masks, {skipped} skipped")
+    if not quiet:
+        say(f"data: {root}, format {format}: {len(capture.photos)} photos, {masked} with masks, {skipped} skipped")
     if skipped:
         warn(f"{skipped} of {skipped + len(capture.photos)} listed photos do not exist, such as {capture.skipped[0]}")
     return capture

@@ -3,21 +3,24 @@
 import json
 import math
 import sys
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from PIL.Image import Image
 from torch import nn
 from tqdm import tqdm
 
 from common.core import signals
-from common.core.errors import UserError
+from common.core.errors import UserError, printable
 from common.core.files import write_atomically
 from common.core.ranks import mean_across_ranks, on_first_rank, rank, say, warn, world_size
 from common.evaluation.pictures import save_picture
 from common.training.run import Run
 from common.training.services import Wandb, process_title
 
+T = TypeVar("T")
 BAR = "{n_fmt} {bar} {remaining} left{postfix}"
 
 
@@ -34,6 +37,26 @@ def describe_model(model: nn.Module, in_full: bool) -> None:
 def json_row(it: int, t: float, split: str, values: dict[str, float]) -> str:
     finite = {key: value if math.isfinite(value) else None for key, value in values.items()}
     return json.dumps({"it": it, "t": round(t, 3), "split": split} | finite)
+
+
+def format_scores(scores: dict[str, float]) -> str:
+    return "  ".join(f"{key} {value:.4g}" for key, value in scores.items())
+
+
+def progress(items: Sequence[T], title: str, shown: bool = True) -> Iterator[T]:
+    """The items, with a bar on a terminal, or else a plain line every ten seconds."""
+    title = printable(title)
+    if sys.stderr.isatty() and world_size() == 1:
+        yield from tqdm(items, title, leave=False, dynamic_ncols=True, disable=not shown)
+        return
+    began = said = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        now = time.monotonic()
+        if shown and (now > said + 10 or done == len(items)):
+            said = now
+            left = (now - began) / done * (len(items) - done)
+            print(f"{title}  {done}/{len(items)}  {tqdm.format_interval(left)} left", flush=True)
 
 
 class Log:
@@ -104,7 +127,7 @@ class Log:
     def scores(self, split: str, scores: dict[str, float]) -> None:
         if scores:
             self._write(split, scores)
-            say(f"it {self.run.it}  {split}  " + "  ".join(f"{key} {value:.4g}" for key, value in scores.items()))
+            say(f"it {self.run.it}  {split}  {format_scores(scores)}")
         else:
             warn(f"there is no {split} data, so it {self.run.it} has no score")
 

@@ -1,0 +1,168 @@
+"""A data set of captures. They are opened on demand, and one that cannot be used is named and skipped."""
+
+import hashlib
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from common.core.cache import Cache
+from common.core.errors import UserError, printable, require
+from common.core.files import file_name
+from common.core.order import evenly_spaced, seed_from
+from common.core.ranks import warn
+from common.data.posed_capture import CACHED_BYTES, PosedCapture
+from common.data.splits import SPLITS, find_files, split_of
+from common.formats.capture import SUFFIXES, largest
+from common.formats.posed_photos import SOURCE, is_capture, read_capture
+
+CHECKED_AT_START = 64  # captures; the others are checked when they are first drawn
+OPEN_PHOTOS = 50_000  # the cameras of this many photos stay in memory
+
+
+class Captures:
+    """One split. `is_one_capture` says that all splits are this capture, and differ only in their photos."""
+
+    def __init__(
+        self,
+        folders: list[Path],
+        max_side: int,
+        hold_out_every: int,
+        colmap_path: str | None = None,
+        is_one_capture: bool = False,
+        is_training: bool = False,
+    ) -> None:
+        self.folders = folders
+        self.max_side = max_side
+        self.hold_out_every = hold_out_every
+        self.colmap_path = colmap_path
+        self.is_one_capture = is_one_capture
+        self.is_training = is_training
+        self.files = [_identity(folder) for folder in folders]  # tells this data from other data on a resume
+        self._opened = Cache(OPEN_PHOTOS)
+        self._pixels = Cache(CACHED_BYTES)
+        self._unreadable: dict[int, str] = {}
+        self._checked: set[int] = set()
+        self._said: set[str] = set()
+
+    def __len__(self) -> int:
+        return len(self.folders)
+
+    def chosen(self, limit: int | None) -> Sequence[int]:
+        """The captures to evaluate or film, if there may be only `limit`."""
+        return evenly_spaced(len(self), limit)
+
+    def targets(self, capture: PosedCapture, limit: int | None) -> list[int]:
+        """The held-out photos to score or render. A `limit` counts them only if there is one capture."""
+        count = len(capture.held_out)
+        return capture.held_out[evenly_spaced(count, limit if self.is_one_capture else None)].tolist()
+
+    def name(self, index: int) -> str:
+        return self.folders[index].absolute().name
+
+    def export_name(self, index: int) -> str:
+        """Tells apart captures of one name, and one capture at two sizes, so that no export replaces another."""
+        return f"{file_name(self.name(index))}_{file_name(self.files[index])[:6]}_{self.max_side}px"
+
+    def _read(self, index: int) -> PosedCapture:
+        require(index not in self._unreadable, self._unreadable.get(index, ""))
+        folder = self.folders[index]
+        try:
+            capture = read_capture(folder, colmap_path=self.colmap_path, quiet=index in self._checked or len(self) > 1)
+            return PosedCapture(str(folder), capture, self.max_side, self.hold_out_every, self._pixels)
+        except (UserError, OSError) as error:
+            self._unreadable[index] = str(error)
+            raise UserError(str(error)) from error
+
+    def open(self, index: int, check_poses: bool = True) -> PosedCapture:
+        capture = self._opened.get(index, lambda: self._read(index), _size_of_capture)
+        if check_poses and index not in self._checked:
+            self._checked.add(index)
+            with suppress(UserError):  # a damaged photo fails where it is needed, in every process alike
+                if not capture.photos_agree():
+                    self._warn_once(f"the photos of {capture.name} agree at no depth; its poses may be wrong")
+        return capture
+
+    @contextmanager
+    def skipping_faults(self, index: int) -> Iterator[None]:
+        """Leave the block with a warning if the capture's files are at fault, unless there is no other capture."""
+        try:
+            yield
+        except UserError as error:
+            if len(self) == 1:
+                raise
+            self._warn_once(f"skipping {self.name(index)}: {error}")
+
+    def check_some(self) -> None:
+        """Read the poses of the first captures, so that most faults are named at start-up. No photo is decoded."""
+        for index in range(min(len(self), CHECKED_AT_START)):
+            with self.skipping_faults(index):
+                self.open(index, check_poses=False)
+        require(not self or len(self._unreadable) < len(self), f"none of the {len(self)} captures can be used")
+
+    def warn_of_trained(self, trained_on: torch.Tensor, limit: int | None) -> None:
+        """Name the chosen captures that are among a checkpoint's `data_files`."""
+        known = set(trained_on.tolist())
+        names = [self.name(index) for index in self.chosen(limit) if seed_from(self.files[index]) >> 1 in known]
+        if names:
+            warn(f"these weights were trained on {len(names)} of the captures, so scores flatter: {', '.join(names)}")
+
+    def _warn_once(self, text: str) -> None:
+        """On whichever rank or loader worker meets the fault."""
+        if text not in self._said:
+            self._said.add(text)
+            tqdm.write(f"warning: {printable(text)}", file=sys.stderr)
+
+
+def _size_of_capture(capture: PosedCapture) -> int:
+    return len(capture.photos) + len(capture.sparse_points) // 40  # a camera takes the memory of 40 points
+
+
+def _identity(folder: Path) -> str:
+    """A hash of the start of one photo, which stays the same when a capture is moved, renamed or posed again."""
+    with suppress(OSError, IndexError):
+        photos = find_files(largest(folder, "images") or folder, SUFFIXES)
+        with open(photos[1], "rb") as file:  # the first is held out
+            return hashlib.sha256(file.read(2**17)).hexdigest()
+    return folder.absolute().name
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    shown = (path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+    return sorted(path for path in shown if path.is_dir() or (path.is_symlink() and not path.exists()))
+
+
+def _split_by_name(folders: list[Path]) -> dict[str, list[Path]]:
+    """8:1:1 by a hash, so that adding a capture moves no other, except to keep train and val from being empty."""
+    splits = {split: [folder for folder in folders if split_of(folder.name) == split] for split in SPLITS}
+    for split in ("train", "val"):
+        fullest = max(splits["test"], splits["val"], splits["train"], key=len)
+        if not splits[split]:
+            donor = fullest if len(fullest) > 1 else splits["test"]
+            splits[split].append(min(donor, key=lambda folder: seed_from(folder.name)))
+            donor.remove(splits[split][0])
+    return splits
+
+
+def find_captures(path: str | None, split: str, whole_folder: bool = False) -> tuple[list[Path], bool]:
+    """The folders of a split's captures, and whether all splits are one capture.
+
+    With `whole_folder`, a flat folder of captures is not split.
+    """
+    root = Path(path or "").expanduser()
+    problem = f"{root} is not a folder" if path else "no data path was given"
+    require(path and root.is_dir(), f"{problem}; name a capture, or a folder of them, after CONFIG: {SOURCE}")
+    if is_capture(root) or not _subfolders(root):
+        return [root], True
+    if any((root / name).is_dir() and not is_capture(root / name) for name in SPLITS):
+        folder = root / split
+        if not folder.is_dir():
+            return [], False
+        return [folder] if is_capture(folder) else _subfolders(folder), False
+    folders = _subfolders(root)
+    if len(folders) == 1:
+        return folders, True
+    return folders if whole_folder else _split_by_name(folders)[split], False
