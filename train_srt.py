@@ -73,7 +73,7 @@ from common.geometry import camera_paths, cameras, patches
 from common.geometry.cameras import Cameras
 from common.geometry.warping import normalised
 from common.methods import cost_volume, plane_sweep
-from common.methods.cost_volume import NOISE, blur, double, halve, log_scale, ramp
+from common.methods.cost_volume import NOISE, Sweep, blur, double, halve, log_scale, ramp
 from common.nn.block_diagonal import along_diagonal, transform
 from common.nn.layers import Dropout, RMSNorm
 from common.nn.muon import Muon
@@ -313,8 +313,9 @@ def sample_crop(capture: PosedCapture, data: DataConfig, rng: np.random.Generato
     last = np.maximum(np.array(camera.size) - size, 0)
     top, left = rng.integers(-size // 4, last + size // 4 + 1).clip(0, last)  # borders are hard, so they come often
     frustum = cut_frustum(capture, shot, range(top, top + size), range(left, left + size))
-    truth = photo[top : top + size, left : left + size]
-    truth = torch.from_numpy(np.pad(truth, ((0, size - truth.shape[0]), (0, size - truth.shape[1]), (0, 0))))
+    square = photo[top : top + size, left : left + size]
+    missing = size - np.array(square.shape[:2])  # of a tiny photo; zeros count as masked
+    truth = torch.from_numpy(np.pad(square, ((0, missing[0]), (0, missing[1]), (0, 0))))
     if rng.random() < data.occluders:
         for place in np.sort(rng.uniform(0.5, 1, rng.integers(1, 3))):
             frustum, truth = add_occluder(frustum, truth, capture.view(rng.choice(inputs)).image, place, rng)
@@ -355,9 +356,10 @@ def make_crops(captures: Captures, config: Config, slots: range, it: int) -> Cro
         for index in (drawn, *rng.integers(len(captures), size=200).tolist()):  # others stand in for a faulty one
             with captures.skipping_faults(index):
                 crops.append(sample_crop(captures.open(index), config.data, rng))
+                captures.check_poses(index)
                 break
         else:
-            raise UserError(f"hardly any of the {len(captures)} captures can be used")
+            raise UserError("hardly any of the photos to train on can be used")
     return Crops(stack_frustums([crop.frustum for crop in crops]), torch.stack([crop.truth for crop in crops]))
 
 
@@ -676,9 +678,9 @@ class InputNetwork(nn.Module):
 class Blender(nn.Module):
     """Weighs the inputs' pictures of the target against each other, pixel by pixel, and corrects the result."""
 
-    def __init__(self, width: int, view_clues: int = 4, pixel_clues: int = 5) -> None:
+    def __init__(self, width: int, view_clues: int, pixel_clues: int) -> None:
         super().__init__()
-        self.from_view = nn.Conv2d(8 + view_clues, width, 3, padding=1)
+        self.from_view = nn.Conv2d(8 + view_clues, width, 3, padding=1)  # 8 come from the colours and the prior
         self.context = nn.Sequential(
             nn.Conv2d(width + 3 + pixel_clues, 2 * width, 2, stride=2),
             nn.ReLU(),
@@ -693,7 +695,10 @@ class Blender(nn.Module):
         self.correct = nn.Sequential(nn.Conv2d(width + 3, width, 3, padding=1), nn.ReLU(), to_colour)
 
     def forward(self, colours: Tensor, log_prior: Tensor, view_clues: Tensor, pixel_clues: Tensor) -> Tensor:
-        """An image [B, 3, h, w] from `colours` [B, V, 3, h, w]. The prior and the clues have channels where they do."""
+        """An image [B, 3, h, w] from `colours` [B, V, 3, h, w].
+
+        `log_prior` is [B, V, 1, h, w], `view_clues` [B, V, C, h, w] and `pixel_clues` [B, C, h, w].
+        """
         prior = log_prior.softmax(1)
         mean = (prior * colours).sum(1, keepdim=True)
         centred = 3 * mean - 1.5  # this and the other gains bring each feature to about 1
@@ -715,6 +720,19 @@ class Blender(nn.Module):
         return blend + self.correct(summary.movedim(-1, 1)).float() / 4
 
 
+class Candidates(NamedTuple):
+    """What the first sweep hands to the second. Each tensor ends in h / 2 and w / 2."""
+
+    disparity: Tensor  # [B, K, ...]
+    log_prior: Tensor  # [B, K, ...]
+    surface: Tensor  # [B, 1, ...]: the expected disparity
+    offset: Tensor  # [B, K, ...]: from that surface, in pixels of parallax, compressed by asinh
+    roughness: Tensor  # [B, K, ...]: the same, from a smoothed surface
+    speed: Tensor  # [B, V, 1, ...]: each input's parallax, in pixels for each unit of disparity
+    past_solid: Tensor  # [B, V, K, ...]: whether each input sees it, if the surface is a solid's front,
+    past_sheet: Tensor  # and if it is a thin sheet
+
+
 class Cascade(nn.Module):
     """Sweep planes at half size, test each pixel's likely depths at full size, then blend what the inputs show."""
 
@@ -722,10 +740,13 @@ class Cascade(nn.Module):
         super().__init__()
         self.args = args
         width = args.channels
-        self.coarse = DepthNetwork(cost_volume.width(2) + 1, [width, 2 * width, 3 * width], (2, 2, 2), cost_gain=4)
-        self.inputs = InputNetwork(11, width)
-        self.fine = DepthNetwork(cost_volume.width(3) + 3 + width, [width, 2 * width], (1, 2, 2), cost_gain=1)
-        self.blender = Blender(width)
+        coarse_features = cost_volume.width(weightings=2) + 1  # and the plane's place
+        input_features = cost_volume.INPUT_FEATURES + 2  # and the two visibilities
+        fine_features = cost_volume.width(weightings=3) + 3 + width  # and three of `Candidates`, and a summary
+        self.coarse = DepthNetwork(coarse_features, [width, 2 * width, 3 * width], (2, 2, 2), cost_gain=4)
+        self.inputs = InputNetwork(input_features, width)
+        self.fine = DepthNetwork(fine_features, [width, 2 * width], (1, 2, 2), cost_gain=1)
+        self.blender = Blender(width, view_clues=4, pixel_clues=5)  # as listed in `blend`
 
     def forward(self, crops: Crops) -> Rendering:
         return self.render(crops.frustum)
@@ -733,61 +754,83 @@ class Cascade(nn.Module):
     def render(self, frustum: Frustum) -> Rendering:
         images = frustum.images.movedim(-1, 2) / 255
         projections = normalised(frustum.projections, *images.shape[-2:])
-        far = frustum.far.view(-1, 1, 1, 1)
-        evenly = (frustum.presence / frustum.presence.sum(1, keepdim=True))[..., None, None, None]  # [B, V, 1, 1, 1]
-        by_closeness = cost_volume.closeness(frustum.positions, frustum.presence)[..., None, None, None]
+        evenly, by_closeness = cost_volume.weightings(frustum.positions, frustum.presence)
 
-        # The first sweep: planes, even in disparity.
-        cell_rays = halve(frustum.rays)
-        places = ramp(self.args.planes, 0, 1, images.device)[:, None, None]
-        planes = far + (1 - far) * places
-        first = cost_volume.sweep(halve(images), projections, cell_rays, planes)
+        places = ramp(self.args.planes, 0, 1, images.device)[:, None, None]  # from far to near
+        first = cost_volume.sweep(halve(images), projections, halve(frustum.rays), disparity_at(places, frustum))
         features = cost_volume.describe(first, [evenly, by_closeness])
         features = torch.cat([features, (2 * places - 1).expand_as(features[:, :1])], 1)
         log_probability = self.coarse(features).log_softmax(1)
 
-        # Candidates share the root of that probability evenly, so that a second surface gets some too.
-        belief = log_probability.detach()
-        places = cost_volume.quantiles((belief / 2).softmax(1), self.args.candidates)
-        candidates = far + (1 - far) * places  # [B, K, h / 2, w / 2]
-        log_prior = cost_volume.interpolate(belief, places) / 2  # the other root
-        surface = (belief.exp() * planes).sum(1, keepdim=True)
+        candidates = self.propose(log_probability.detach(), frustum)
+        second = cost_volume.sweep(images, projections, frustum.rays, double(candidates.disparity))
+        probability, shares = self.weigh(second, candidates, frustum)
+        image = self.blend(second, probability, shares, candidates, frustum)
+        return Rendering(image, log_probability, first.colours, (first.seen + 0.01) * evenly)
 
-        # What that surface hides from each input, and how many pixels a candidate lies off it.
-        motion = cost_volume.parallax(surface, cell_rays, frustum.positions, frustum.focal)
-        speed = motion.norm(dim=2, keepdim=True)  # [B, V, 1, h / 2, w / 2]
-        past_solid, past_sheet = cost_volume.visibility(surface, candidates, motion)
-        by_visibility = by_closeness * (0.03 + past_solid) * (0.3 + 0.7 * past_sheet)  # never 0, as it may be wrong
+    def propose(self, log_probability: Tensor, frustum: Frustum) -> Candidates:
+        """Quantiles of sqrt(p), so that a second surface gets some too. A prior of p / sqrt(p) then restores p."""
+        planes = disparity_at(ramp(self.args.planes, 0, 1, frustum.far.device)[:, None, None], frustum)
+        surface = (log_probability.exp() * planes).sum(1, keepdim=True)
+        places = cost_volume.quantiles((log_probability / 2).softmax(1), self.args.candidates)
+        disparity = disparity_at(places, frustum)
+        log_prior = cost_volume.interpolate(log_probability, places) / 2
+
+        _, by_closeness = cost_volume.weightings(frustum.positions, frustum.presence)
+        motion = cost_volume.parallax(surface, halve(frustum.rays), frustum.positions, frustum.focal)
+        speed = motion.norm(dim=2, keepdim=True)
         usual_speed = (by_closeness * speed).sum(1)
-        offset = ((candidates - surface) * usual_speed).asinh()
-        roughness = ((candidates - blur(surface)) * usual_speed).asinh()
+        offset = ((disparity - surface) * usual_speed).asinh()
+        roughness = ((disparity - blur(surface)) * usual_speed).asinh()
+        past_solid, past_sheet = cost_volume.visibility(surface, disparity, motion)
+        return Candidates(disparity, log_prior, surface, offset, roughness, speed, past_solid, past_sheet)
 
-        # The second sweep.
-        second = cost_volume.sweep(images, projections, frustum.rays, double(candidates))
-        shares = F.normalize((halve(second.seen) + 1e-3) * by_visibility, p=1, dim=1)
-        shares, summary = self.inputs([*cost_volume.describe_inputs(second, shares), past_solid, past_sheet], shares)
-        features = cost_volume.describe(second, [evenly, by_closeness, by_visibility])
-        about_candidates = torch.stack([log_prior.clamp(min=-5) / 1.5 + 1, offset, roughness], 1)
-        probability = (self.fine(torch.cat([features, about_candidates, summary], 1)) + double(log_prior)).softmax(1)
+    def weigh(self, swept: Sweep, candidates: Candidates, frustum: Frustum) -> tuple[Tensor, Tensor]:
+        """Each candidate's probability [B, K, h, w], and each input's share [B, V, K, h, w] of its colour."""
+        evenly, by_closeness = cost_volume.weightings(frustum.positions, frustum.presence)
+        # An input that seems hidden keeps a little weight, as the first surface may be wrong.
+        by_visibility = by_closeness * (0.03 + candidates.past_solid) * (0.3 + 0.7 * candidates.past_sheet)
+        guess = F.normalize((halve(swept.seen) + 1e-3) * by_visibility, p=1, dim=1)
+        about_inputs = [*cost_volume.describe_inputs(swept, guess), candidates.past_solid, candidates.past_sheet]
+        shares, summary = self.inputs(about_inputs, guess)
 
-        # Each input's picture of the target, with clues to how good it is.
-        joint = double(shares) * probability[:, None] + 1e-9  # [B, V, K, h, w]: of an input and a candidate
+        costs = cost_volume.describe(swept, [evenly, by_closeness, by_visibility])
+        prior = candidates.log_prior.clamp(min=-5) / 1.5 + 1  # on a scale of about -2 to 1
+        about_candidates = torch.stack([prior, candidates.offset, candidates.roughness], 1)
+        logits = self.fine(torch.cat([costs, about_candidates, summary], 1))
+        return (logits + double(candidates.log_prior)).softmax(1), double(shares)
+
+    def blend(
+        self, swept: Sweep, probability: Tensor, shares: Tensor, candidates: Candidates, frustum: Frustum
+    ) -> Tensor:
+        """Make each input's picture of the target, and hand those to the blender with clues to how good they are."""
+        evenly, by_closeness = cost_volume.weightings(frustum.positions, frustum.presence)
+        far = frustum.far.view(-1, 1, 1, 1)
+        joint = shares * probability[:, None] + 1e-9  # [B, V, K, h, w]: of an input and a candidate
         total = joint.sum(2, keepdim=True)
-        colours = (second.colours * (joint / total)[:, :, None]).sum(3)
-        sight = torch.stack([second.seen, double(past_solid), double(past_sheet)], 2)
+        colours = (swept.colours * (joint / total)[:, :, None]).sum(3)
+
+        sight = torch.stack([swept.seen, double(candidates.past_solid), double(candidates.past_sheet)], 2)
         seen, visible = (sight * probability[:, None, None]).sum(3).split([1, 2], 2)
-        sweep_length = double(speed) * (1 - far[:, None])  # in pixels
+        sweep_length = double(candidates.speed) * (1 - far[:, None])  # in pixels
         view_clues = torch.cat([seen, visible, (sweep_length / 16).asinh()], 2)
+        offset = double(candidates.offset)
         pixel_clues = [
-            (probability * double(offset)).sum(1, keepdim=True),
-            ((probability * double(offset**2)).sum(1, keepdim=True) + 0.1).log(),
+            (probability * offset).sum(1, keepdim=True),  # how far the second sweep moved the surface,
+            ((probability * offset**2).sum(1, keepdim=True) + 0.1).log(),  # and how unsure it is
             (seen * by_closeness).sum(1),
             cost_volume.coverage(seen * evenly),
-            double((surface - far) / (1 - far)),
+            double((candidates.surface - far) / (1 - far)),
         ]
-        log_weights = total.log() + 0.3 * (seen + 1e-3).log() + frustum.presence.log()[..., None, None, None]
-        image = self.blender(colours, log_weights, view_clues, torch.cat(pixel_clues, 1))
-        return Rendering(image, log_probability, first.colours, (first.seen + 0.01) * evenly)
+        # The shares already shun what an input does not see; a weak power of `seen` softens the seams at its edges.
+        log_prior = total.log() + 0.3 * (seen + 1e-3).log() + frustum.presence.log()[..., None, None, None]
+        return self.blender(colours, log_prior, view_clues, torch.cat(pixel_clues, 1))
+
+
+def disparity_at(places: Tensor, frustum: Frustum) -> Tensor:
+    """Disparities [B, D, h, w] at places from 0 (far) to 1 (near)."""
+    far = frustum.far.view(-1, 1, 1, 1)
+    return far + (1 - far) * places
 
 
 # ---- Loss and optimizer ----------------------------------------------------------------------------------------------
@@ -802,13 +845,15 @@ def cascade_loss(rendering: Rendering, crops: Crops) -> dict[str, Tensor]:
     truth, usable = (crops.truth.movedim(-1, 1) / 255).split([3, 1], 1)
     mse = ((rendering.image - truth).square() * usable).mean((1, 2, 3)) / usable.mean((1, 2, 3)).clamp(min=1e-3)
 
-    # A plane is likely where any input shows the true colours on it, so the truth supervises depth.
+    # The truth supervises depth: surprise = -log sum_d p(d) L(d), with L(d) = (the inputs' mean of 1 / error)^2.
+    # L is high if any input shows the true colours on plane d, and flat where the truth has no texture.
     errors = (rendering.swept - halve(truth)[:, None, :, None]).square().sum(2)  # [B, V, D, h / 2, w / 2]
     errors = (errors + blur(errors)) / 2 + NOISE
     log_likelihood = 2 * ((rendering.trust / errors).sum(1) / rendering.trust.sum(1)).log()
     log_likelihood = log_likelihood - log_likelihood.amax(1, keepdim=True)
     surprise = -((rendering.log_probability + log_likelihood).logsumexp(1, keepdim=True) * halve(usable)).mean()
-    return {"loss": (mse + NOISE).log().mean() + 0.3 * surprise, "mse": mse.mean(), "depth_loss": surprise}
+    depth_weight = 0.3  # only this term reaches the first sweep, so it matters little
+    return {"loss": (mse + NOISE).log().mean() + depth_weight * surprise, "mse": mse.mean(), "depth_loss": surprise}
 
 
 def compute_loss(predicted: Any, batch: Batch | Crops, training: TrainingConfig) -> dict[str, Tensor]:
@@ -986,13 +1031,15 @@ def evaluate_captures(
     """The mean over captures of the mean over each one's held-out photos, whole."""
     require(not captures or captures.hold_out_every, "data.hold_out_every is 0, so there is no photo to score")
     rows = []
-    for index in ranks.my_share(captures.chosen(max_eval)):
-        with captures.skipping_faults(index):
-            capture = captures.open(index)
-            targets = progress(captures.targets(capture, max_eval), captures.name(index), shown=verbose)
-            rows.append(ranks.mean_of([score_photo(model, capture, n, config) for n in until_stopped(targets)]))
-            if verbose:
-                print(f"{printable(captures.name(index))}  {format_scores(rows[-1])}", flush=True)
+    for index, capture, targets in until_stopped(captures.for_this_rank(max_eval)):
+        views = []
+        for number in until_stopped(progress(targets, captures.name(index), shown=verbose)):
+            with captures.skipping_faults(index):
+                views.append(score_photo(model, capture, number, config))
+        mean = ranks.mean_of(views)
+        rows += views if captures.is_one_capture else [mean]
+        if verbose and mean and not captures.is_one_capture:
+            print(f"{printable(captures.name(index))}  {format_scores(mean)}", flush=True)
     return ranks.mean_across_ranks(rows)
 
 
@@ -1016,22 +1063,27 @@ def export_films(model: Cascade, captures: Captures, config: Config, max_eval: i
     """For each capture, its held-out views and a film along a path among its cameras."""
     data = config.data
     written = 0
-    for index in ranks.my_share(captures.chosen(max_eval)):
-        with captures.skipping_faults(index):
-            capture = captures.open(index)
-            place = folder / captures.export_name(index)
-            for number in progress(captures.targets(capture, max_eval), f"{captures.name(index)}: views"):
+    for index, capture, targets in captures.for_this_rank(max_eval):
+        place = folder / captures.export_name(index)
+        for number in progress(targets, f"{captures.name(index)}: views"):
+            with captures.skipping_faults(index):
                 predicted, _ = predict_photo(model, capture, number, config)
                 name = f"{number:04d}_{file_name(Path(capture.photos[number].name).stem)}.png"
                 pictures.save_picture(place / name, pictures.to_pillow(predicted))
-            if data.film_frames:
+                written += 1
+        if captures.is_one_capture and ranks.rank() > 0:
+            continue
+        if data.film_frames:
+            with captures.skipping_faults(index), autocast(config.training, next(model.parameters()).device):
                 shots = capture.film(data.film_frames, data.num_input_views)
-                frames = (render_shot(model, capture, x) for x in progress(shots, f"{captures.name(index)}: film"))
-                with autocast(config.training, next(model.parameters()).device):
-                    save_film(place / "film.mp4", frames, shots[0].camera.size)
+                frames = (
+                    render_shot(model, capture, shot) for shot in progress(shots, f"{captures.name(index)}: film")
+                )
+                save_film(place / "film.mp4", frames, shots[0].camera.size)
+                written += 1
+        if place.exists():
             print(f"wrote {printable(str(place))}", flush=True)
-            written += 1
-    require(ranks.any_rank(written > 0), "none of the captures can be used")
+    require(ranks.any_rank(written > 0), "nothing could be rendered")
 
 
 # ---- Training --------------------------------------------------------------------------------------------------------
@@ -1099,7 +1151,7 @@ def wrap_model(model: nn.Module, training: TrainingConfig, device: torch.device)
 
 
 def train_step(
-    model: Any, optimizer: Optimizer, scaler: GradScaler, config: Config, batch: Batch, it: int, mark: Callable
+    model: Any, optimizer: Optimizer, scaler: GradScaler, config: Config, batch: Any, it: int, mark: Callable
 ) -> dict[str, float] | None:
     """One update. Returns the losses, or None if all ranks skipped it because one met a non-finite value."""
     training, weights = config.training, list(model.parameters())
@@ -1170,12 +1222,14 @@ def use_checkpoint(model: Any, config: Config, args: argparse.Namespace, device:
     held_out = open_data(config.data, split, whole_folder=args.checkpoint is not None)
     stored = load_weights(model, args.checkpoint or folder / "model.pt", config, gta.translate_checkpoint)
     if isinstance(held_out, Captures):
+        if held_out.is_one_capture:
+            held_out.check_some()
         held_out.warn_of_trained(stored["data_files"], args.max_eval)
     if args.render:
         export_renders(model, held_out, config, device, args.max_eval, folder / "render")
     if args.eval_only:
         scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale, verbose=True)
-        require(scores, "none of the captures can be used")
+        require(scores, "nothing could be scored")
         ranks.say(json_row(stored["it"], stored["t"], split, scores))
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 
 from common.core.cache import Cache
 from common.core.errors import UserError
+from common.core.files import write_atomically
 from common.data import photos
 from common.data.capture_sets import Captures, find_captures
 from common.data.posed_capture import FADE_FRAMES, PosedCapture
@@ -45,15 +46,33 @@ def test_each_layout_is_recognised(tmp_path):
 @pytest.mark.parametrize("stem", ["scene", "a", "room_", "x"])
 def test_a_flat_folder_is_split_into_disjoint_parts(tmp_path, count, stem):
     for number in range(count):
-        (tmp_path / f"{stem}{number}").mkdir()
+        (tmp_path / f"{stem}{number}/sparse").mkdir(parents=True)
+    (tmp_path / "runs").mkdir()
     train, val, test = (names(tmp_path, split) for split in ("train", "val", "test"))
-    assert train and val and sorted(train + val + test) == sorted(path.name for path in tmp_path.iterdir())
+    assert train and val and sorted(train + val + test) == sorted(f"{stem}{number}" for number in range(count))
 
 
 def test_a_capture_named_like_a_split_does_not_hide_the_others(tmp_path):
     for name in ("train", "truck"):  # two scenes of Tanks and Temples
         write_llff(tmp_path / name, views=3)
     assert names(tmp_path, "val", whole_folder=True) == ["train", "truck"]
+
+
+def test_splits_of_one_capture_each_and_photos_beside_their_model(tmp_path):
+    for name in ("train", "val"):
+        write_llff(tmp_path / "two" / name, views=3)
+    assert [names(tmp_path / "two", split) for split in ("train", "val")] == [["train"], ["val"]]
+    loose = write_colmap(tmp_path / "loose", views=3, place="model")
+    for photo in loose.glob("images/*"):
+        photo.rename(loose / photo.name)
+    (loose / "images").rmdir()
+    assert find_captures(str(loose), "val") == ([loose], True)
+
+
+def test_a_full_disk_is_not_blamed_on_the_capture(tmp_path, wall):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match="could not write"), Captures([wall, wall], 512, 8).skipping_faults(0):
+        write_atomically(tmp_path / "file/film.mp4", b"")
 
 
 def test_start_up_decodes_nothing_and_names_what_cannot_be_used(tmp_path, wall, monkeypatch, capsys):
@@ -63,7 +82,7 @@ def test_start_up_decodes_nothing_and_names_what_cannot_be_used(tmp_path, wall, 
     Captures([wall, broken], 512, 8).check_some()
     assert "skipping broken" in capsys.readouterr().err
     with pytest.raises(UserError, match="none of the 2 captures"):
-        Captures([broken, tmp_path], 512, 8).check_some()
+        Captures([broken, tmp_path], 512, 8, is_training=True).check_some()
 
 
 def test_a_renamed_copy_is_known_to_have_been_trained_on(tmp_path, wall, capsys):
@@ -114,6 +133,20 @@ def test_the_photos_alone_give_a_range_around_the_scene(tmp_path, duplicates):
     assert far < 1 / WALL and near > 1 / CARD and near - far < 3 * (1 / CARD - 1 / WALL)  # the margins add a half
 
 
+def test_a_slow_video_gives_a_range_around_the_scene(tmp_path):
+    first = wall_cameras(size=(48, 64))[4]
+    cameras = [first._replace(camera_to_world=np.c_[np.eye(3), [0.002 * frame, 0, 0]]) for frame in range(150)]
+    capture = PosedCapture.read(write_capture(tmp_path / "video", cameras), hold_out_every=8)
+    far, near = capture.shot(capture.cameras[0]).disparities
+    assert far < 1 / WALL and 1 / CARD < near < 2 / CARD
+
+
+def test_a_film_moves_among_repeated_cameras():
+    poses = np.array([camera.camera_to_world for camera in wall_cameras(3) for _ in range(4)])
+    path = tours.tour(poses[tours.thin_out(poses, WALL, least=8)], WALL, frames=60)
+    assert np.ptp(path[:, 0, 3]) > 0.4
+
+
 def test_sparse_points_come_before_bounds_and_bounds_before_photos(wall):
     read = read_capture(wall)
 
@@ -137,7 +170,7 @@ def test_wrong_poses_get_a_warning(tmp_path, capsys, fault):
         "inverted": lambda pose: np.linalg.inv(np.r_[pose, [[0, 0, 0, 1]]])[:3],
     }
     folder = write_capture(tmp_path / "wall", wall_cameras(size=(96, 128)), move=moves[fault])
-    Captures([folder], 512, 8).open(0)
+    Captures([folder], 512, 8).check_poses(0)
     assert ("its poses may be wrong" in capsys.readouterr().err) == bool(fault)
 
 

@@ -150,6 +150,16 @@ def test_a_held_out_photo_never_reaches_the_model(tmp_path, wall, model):
     torch.testing.assert_close(everything_seen(spoilt), everything_seen(wall), rtol=0, atol=0)
 
 
+def test_a_damaged_photo_costs_only_the_views_that_need_it(tmp_path, wall, model, capsys):
+    config = settings(shutil.copytree(wall, tmp_path / "wall"))
+    (tmp_path / "wall/images/08.png").write_bytes((wall / "images/08.png").read_bytes()[:200])
+    scores = srt.evaluate_captures(model, srt.open_data(config.data, "val"), config, max_eval=None)
+    assert scores == srt.evaluate_captures(model, srt.open_data(settings(wall).data, "val"), config, max_eval=1)
+    config.data.hold_out_every = 0
+    assert len(srt.make_batch(srt.open_data(config.data, "train"), config, range(20), 0).truth) == 20
+    assert capsys.readouterr().err.count("08.png") == 2
+
+
 def test_masked_pixels_are_neither_scored_nor_copied(tmp_path, wall):
     model, scores = srt.Cascade(settings("").model.args), []
     for colour in ("red", "blue"):

@@ -11,6 +11,10 @@ from typing import BinaryIO
 from common.core.errors import UserError
 
 
+class WriteError(UserError):
+    """Tells a full or read-only disk from a fault in the data."""
+
+
 @contextmanager
 def writing_atomically(path: Path) -> Iterator[BinaryIO]:
     """Write beside `path`, sync, then rename, so that a kill or a full disk leaves the old file as it was."""
@@ -27,7 +31,7 @@ def writing_atomically(path: Path) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
     except OSError as error:
         kept = "; the previous one is intact" if os.path.isfile(path) else ""
-        raise UserError(f"could not write {path}: {error.strerror}{kept}") from error
+        raise WriteError(f"could not write {path}: {error.strerror}{kept}") from error
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -11,9 +11,9 @@ from tqdm import tqdm
 
 from common.core.cache import Cache
 from common.core.errors import UserError, printable, require
-from common.core.files import file_name
+from common.core.files import WriteError, file_name
 from common.core.order import evenly_spaced, seed_from
-from common.core.ranks import warn
+from common.core.ranks import my_share, warn
 from common.data.posed_capture import CACHED_BYTES, PosedCapture
 from common.data.splits import SPLITS, find_files, split_of
 from common.formats.capture import SUFFIXES, largest
@@ -55,53 +55,69 @@ class Captures:
         """The captures to evaluate or film, if there may be only `limit`."""
         return evenly_spaced(len(self), limit)
 
-    def targets(self, capture: PosedCapture, limit: int | None) -> list[int]:
-        """The held-out photos to score or render. A `limit` counts them only if there is one capture."""
-        count = len(capture.held_out)
-        return capture.held_out[evenly_spaced(count, limit if self.is_one_capture else None)].tolist()
+    def for_this_rank(self, limit: int | None) -> Iterator[tuple[int, PosedCapture, list[int]]]:
+        """Usable captures with their held-out photos. Ranks and `limit` count captures, or the photos of a lone one."""
+        for index in [0] if self.is_one_capture and self else my_share(self.chosen(limit)):
+            with self.skipping_faults(index):
+                self.open(index)
+            if index in self._unreadable:
+                continue
+            self.check_poses(index)
+            capture = self.open(index)
+            targets = capture.held_out.tolist()
+            if self.is_one_capture:
+                targets = [targets[place] for place in my_share(evenly_spaced(len(targets), limit))]
+            yield index, capture, targets
 
     def name(self, index: int) -> str:
         return self.folders[index].absolute().name
 
     def export_name(self, index: int) -> str:
-        """Tells apart captures of one name, and one capture at two sizes, so that no export replaces another."""
+        """Tells apart captures of one name, and one capture at two sizes."""
         return f"{file_name(self.name(index))}_{file_name(self.files[index])[:6]}_{self.max_side}px"
 
     def _read(self, index: int) -> PosedCapture:
         require(index not in self._unreadable, self._unreadable.get(index, ""))
         folder = self.folders[index]
         try:
-            capture = read_capture(folder, colmap_path=self.colmap_path, quiet=index in self._checked or len(self) > 1)
+            capture = read_capture(folder, colmap_path=self.colmap_path, quiet=len(self) > 1)
             return PosedCapture(str(folder), capture, self.max_side, self.hold_out_every, self._pixels)
         except (UserError, OSError) as error:
             self._unreadable[index] = str(error)
             raise UserError(str(error)) from error
 
-    def open(self, index: int, check_poses: bool = True) -> PosedCapture:
-        capture = self._opened.get(index, lambda: self._read(index), _size_of_capture)
-        if check_poses and index not in self._checked:
-            self._checked.add(index)
-            with suppress(UserError):  # a damaged photo fails where it is needed, in every process alike
-                if not capture.photos_agree():
-                    self._warn_once(f"the photos of {capture.name} agree at no depth; its poses may be wrong")
-        return capture
+    def open(self, index: int) -> PosedCapture:
+        return self._opened.get(index, lambda: self._read(index), _size_of_capture)
+
+    def check_poses(self, index: int) -> None:
+        """Warn, once, if a capture's photos agree at no depth. A large training set checks only those in doubt."""
+        capture = self.open(index)
+        can_wait = self.is_training and len(self) > CHECKED_AT_START and not capture.has_doubts
+        if index in self._checked or can_wait:
+            return
+        self._checked.add(index)
+        with suppress(UserError):  # a damaged photo fails where it is needed, in every process alike
+            if not capture.photos_agree():
+                self._warn_once(f"the photos of {capture.name} agree at no depth; its poses may be wrong")
 
     @contextmanager
     def skipping_faults(self, index: int) -> Iterator[None]:
-        """Leave the block with a warning if the capture's files are at fault, unless there is no other capture."""
+        """Leave the block with a warning if the capture, or one of its photos, cannot be read."""
         try:
             yield
+        except WriteError:
+            raise
         except UserError as error:
-            if len(self) == 1:
-                raise
-            self._warn_once(f"skipping {self.name(index)}: {error}")
+            extent = "" if index in self._unreadable else ", where it needs this photo"
+            self._warn_once(f"skipping {self.name(index)}{extent}: {error}")
 
     def check_some(self) -> None:
         """Read the poses of the first captures, so that most faults are named at start-up. No photo is decoded."""
         for index in range(min(len(self), CHECKED_AT_START)):
-            with self.skipping_faults(index):
-                self.open(index, check_poses=False)
-        require(not self or len(self._unreadable) < len(self), f"none of the {len(self)} captures can be used")
+            with nullcontext() if self.is_one_capture else self.skipping_faults(index):
+                self.open(index)
+        if self.is_training:
+            require(len(self._unreadable) < len(self), f"none of the {len(self)} captures to train on can be used")
 
     def warn_of_trained(self, trained_on: torch.Tensor, limit: int | None) -> None:
         """Name the chosen captures that are among a checkpoint's `data_files`."""
@@ -125,7 +141,7 @@ def _identity(folder: Path) -> str:
     """A hash of the start of one photo, which stays the same when a capture is moved, renamed or posed again."""
     with suppress(OSError, IndexError):
         photos = find_files(largest(folder, "images") or folder, SUFFIXES)
-        with open(photos[1], "rb") as file:  # the first is held out
+        with open(photos[1], "rb") as file:  # not the first, which is held out and should matter to no run
             return hashlib.sha256(file.read(2**17)).hexdigest()
     return folder.absolute().name
 
@@ -155,14 +171,21 @@ def find_captures(path: str | None, split: str, whole_folder: bool = False) -> t
     root = Path(path or "").expanduser()
     problem = f"{root} is not a folder" if path else "no data path was given"
     require(path and root.is_dir(), f"{problem}; name a capture, or a folder of them, after CONFIG: {SOURCE}")
-    if is_capture(root) or not _subfolders(root):
+    subfolders = _subfolders(root)
+    if is_capture(root) or not subfolders:
         return [root], True
-    if any((root / name).is_dir() and not is_capture(root / name) for name in SPLITS):
+    named_splits = [folder for folder in subfolders if folder.name in SPLITS]
+    if len(named_splits) > 1 or not all(map(is_capture, named_splits)):  # else a scene may be called "train"
         folder = root / split
         if not folder.is_dir():
             return [], False
         return [folder] if is_capture(folder) else _subfolders(folder), False
-    folders = _subfolders(root)
+
+    folders = [folder for folder in subfolders if folder.is_dir() and is_capture(folder)]
+    if not folders:
+        return [root], True  # for the reader to say what it lacks
+    if (split == "train" or whole_folder) and (strays := sorted(set(subfolders) - set(folders))):
+        warn(f"skipping folders that hold no capture: {', '.join(folder.name for folder in strays)}")
     if len(folders) == 1:
         return folders, True
     return folders if whole_folder else _split_by_name(folders)[split], False

@@ -40,7 +40,7 @@ def _reduced(view: View) -> View:
     factor = min(SIDE / max(height, width), 1)
     height_width = max(round(height * factor), 1), max(round(width * factor), 1)
     planes = Image.fromarray(view.image[..., :3]).convert("L"), Image.fromarray(view.image[..., 3])
-    image = np.stack([plane.resize(height_width[::-1], Image.Resampling.BILINEAR) for plane in planes], -1)
+    image = np.dstack([np.array(plane.resize(height_width[::-1], Image.Resampling.BILINEAR)) for plane in planes])
     pinhole = view.camera.pinhole * np.tile(np.divide(height_width, (height, width))[::-1], 2)
     return View(view.camera._replace(size=height_width, pinhole=pinhole), image.astype(np.float32) / 255)
 

@@ -12,13 +12,14 @@ def _outline(side: int, rng: np.random.Generator) -> Tensor:
     """The opacity [1, side, side] of blobs or of thin lines: the high parts or the zeros of smooth noise."""
     knots = int(rng.integers(5, 16))
     octaves = [torch.from_numpy(rng.standard_normal((1, 1, n * knots, n * knots), np.float32)) / n for n in (1, 3)]
-    noise = sum(F.interpolate(octave, (side, side), mode="bicubic")[0] for octave in octaves)
+    coarse, fine = (F.interpolate(octave, (side, side), mode="bicubic")[0] for octave in octaves)
+    noise = coarse + fine
     pixels_a_unit = side / knots / 1.5  # about the inverse of the noise's slope
     if rng.random() < 0.6:
         inside = (noise - rng.uniform(0.3, 1.2)) * pixels_a_unit
     else:
         inside = rng.uniform(1, 4) - abs(noise) * pixels_a_unit
-    return torch.as_tensor(0.8 * inside + 0.5).clamp(0, 1)
+    return (0.8 * inside + 0.5).clamp(0, 1)
 
 
 def _painted(images: Tensor, cut_out: Tensor, places: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 from common.core.cache import Cache
 from common.core.errors import require
 from common.core.order import evenly_spaced
-from common.data.depth_ranges import disparity_range, match_points
+from common.data.depth_ranges import LEAST_POINTS, disparity_range, match_points
 from common.data.photos import Photos
 from common.data.posed_views import Camera, View, as_pinhole
 from common.formats.capture import Capture, Photo
@@ -19,6 +19,7 @@ from common.geometry import neighbours, tours
 CACHED_BYTES = 2**30  # of decoded photos, in each process
 MOST_POINTS = 50_000  # of a sparse model
 AGREEING_SHARE = 0.2  # of a photo's textured patches are found in its neighbours, at least, if the poses are right
+LEAST_PARALLAX = 0.03  # radians; about six of the matcher's steps
 FADE_FRAMES = 9
 
 
@@ -49,6 +50,7 @@ class PosedCapture:
         points = np.zeros((0, 3)) if capture.points is None else capture.points
         points = points[np.isfinite(points).all(1)]
         self.sparse_points = points[evenly_spaced(len(points), MOST_POINTS)]
+        self.has_doubts = False  # whether a photo has failed to match its neighbours
         self._cache = cache or Cache(CACHED_BYTES)
 
     @classmethod
@@ -95,23 +97,36 @@ class PosedCapture:
         return among[np.argsort(apart, kind="stable")]
 
     def _match(self, number: int) -> tuple[np.ndarray, int]:
-        """Points that a photo shares with three neighbours, and how many were tried. Near-duplicates show no depth."""
+        """Points that a photo shares with its neighbours, and how many were tried."""
+        search = partial(self._match_with_parallax, number)
+        return self._cache.get((self.name, "match", number), search, lambda found: found[0].nbytes + 1024)
 
-        def match() -> tuple[np.ndarray, int]:
-            others = self.by_nearness(self.cameras[number])
-            baselines = np.linalg.norm(self.poses[others, :, 3] - self.poses[number, :, 3], axis=1) / self.spacing
-            others = others[baselines.round(5) > 0.1][:3]
-            return match_points(self.pinhole(number), [self.pinhole(other) for other in others])
-
-        return self._cache.get((self.name, "match", number), match, lambda found: found[0].nbytes + 1024)
+    def _match_with_parallax(self, number: int) -> tuple[np.ndarray, int]:
+        """Near-duplicates show no depth, so go on to ever farther neighbours until the nearest points shift enough."""
+        camera = self.cameras[number]
+        others = self.by_nearness(camera)
+        baselines = np.linalg.norm(camera.from_world(self.poses[others, :, 3]), axis=1)
+        shortest = 0.1 * self.spacing
+        found: tuple[np.ndarray, int] = np.zeros((0, 3)), 0
+        while len(chosen := np.flatnonzero((baselines / shortest).round(5) > 1)[:3]):
+            points, tried = match_points(self.pinhole(number), [self.pinhole(other) for other in others[chosen]])
+            if len(points) < LEAST_POINTS <= len(found[0]):  # too far
+                break
+            found = points, tried
+            baseline = np.median(baselines[chosen])
+            nearest = np.quantile(camera.from_world(points)[:, 2], 0.1) if len(points) else np.inf
+            if baseline / nearest > LEAST_PARALLAX:
+                break
+            shortest = 4 * baseline
+        self.has_doubts |= not _agrees(*found)
+        return found
 
     def photos_agree(self) -> bool:
         """Whether most of a few photos are found again in their neighbours, at some depths."""
         probes = self.pool[evenly_spaced(len(self.pool), 5)]
         agreeing = 0
         for number in probes:
-            points, tried = self._match(number)
-            agreeing += len(points) > AGREEING_SHARE * tried
+            agreeing += _agrees(*self._match(number))
             if 2 * agreeing >= len(probes):
                 return True
         return False
@@ -156,12 +171,21 @@ class PosedCapture:
         shares = _over_time(np.array([np.isin(stops, inputs) for inputs in chosen], float))  # [frames, stops]
         shots = []
         for camera, share, disparities in zip(cameras, shares, ranges, strict=True):
-            # A frame takes at most two inputs more than a still. Taking off the next one's share lets it enter at 0.
-            left_out = np.sort(share)[::-1][count + 2 :].max(initial=0)
-            presence = (share - 0.99 * left_out) / (share.max() - 0.99 * left_out)
-            strongest = np.argsort(-share, kind="stable")[: max(min(np.count_nonzero(share), count + 2), 2)]
-            shots.append(Shot(camera, stops[strongest], presence[strongest], disparities))
+            strongest, presence = _strongest(share, most=count + 2)
+            shots.append(Shot(camera, stops[strongest], presence, disparities))
         return shots
+
+
+def _agrees(points: np.ndarray, tried: int) -> bool:
+    return len(points) > AGREEING_SHARE * tried
+
+
+def _strongest(shares: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """The places of the largest shares, at least two, and a presence that nears 0 before one drops out."""
+    order = np.argsort(-shares, kind="stable")
+    kept = order[: np.clip(np.count_nonzero(shares), 2, most)]
+    floor = 0.99 * shares[order[most:]].max(initial=0)  # not quite all of it, or a tie would leave nothing
+    return kept, (shares[kept] - floor) / (shares.max() - floor)
 
 
 def _size_of_view(view: View) -> int:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from common.core.errors import require
 from common.core.ranks import say, warn
-from common.formats.capture import Capture, Photo, find_file, largest
+from common.formats.capture import Capture, Photo, find_file, largest, list_photos
 from common.formats.colmap import find_models, read_colmap
 from common.formats.llff import read_llff
 from common.formats.transforms_json import read_transforms
@@ -15,7 +15,9 @@ SOURCE = "your own photos after COLMAP or nerfstudio's ns-process-data, or the s
 def is_capture(folder: Path) -> bool:
     """Whether a folder is meant as one capture, sound or not. Nothing is opened."""
     signs = ("transforms.json", "transforms_train.json", "poses_bounds.npy", "sparse", "colmap")
-    return any((folder / name).exists() for name in signs) or largest(folder, "images") is not None
+    if any((folder / name).exists() for name in signs) or largest(folder, "images"):
+        return True
+    return len(list_photos(folder)) > 2 and bool(find_models(folder))  # photos beside their model's folder
 
 
 def read_capture(root: Path, format: str = "auto", colmap_path: str | None = None, quiet: bool = False) -> Capture:
@@ -39,7 +41,8 @@ def read_capture(root: Path, format: str = "auto", colmap_path: str | None = Non
     if not quiet:
         say(f"data: {root}, format {format}: {len(capture.photos)} photos, {masked} with masks, {skipped} skipped")
     if skipped:
-        warn(f"{skipped} of {skipped + len(capture.photos)} listed photos do not exist, such as {capture.skipped[0]}")
+        listed = skipped + len(capture.photos)
+        warn(f"{root}: {skipped} of {listed} listed photos do not exist, such as {capture.skipped[0]}")
     return capture
 
 

@@ -37,7 +37,8 @@ def _chain(poses: np.ndarray, depth: float) -> np.ndarray:
         angles[order] = np.inf
         order.append(int(angles.argmin()))
     steps = _angles(poses[order[1:]], poses[order[:-1]], depth)
-    runs = np.split(poses[order], np.flatnonzero(steps > JUMP * np.median(steps)) + 1)
+    usual = max(np.median(steps[steps >= min(CROWDED, steps.max())]), CROWDED)
+    runs = np.split(poses[order], np.flatnonzero(steps > JUMP * usual) + 1)
     return max(runs, key=len)
 
 

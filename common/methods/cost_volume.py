@@ -1,7 +1,7 @@
 """Fixed evidence for a network that looks for surfaces: how well warped inputs agree, and what hides them.
 
 Everything is a weighted mean over inputs or pairs of them, so their order and number are free, and one of weight 0
-has no effect. Shapes: B scenes, V inputs, D disparities, h x w pixels. A cell is 2x2 pixels.
+has no effect. Shapes: B scenes, V inputs, D disparities, h x w pixels. A cell is 2x2 of the sweep's pixels.
 """
 
 from itertools import combinations
@@ -17,6 +17,7 @@ from common.geometry.warping import warp
 NOISE = 2e-4  # the squared colour distance below which photos cannot be told apart
 STEPS_ASIDE = (2, 4, 6, 9, 13, 18, 24, 32)  # pixels, at which occluders are looked for
 COST = 2  # the feature that is the first weighting's usual cost, free of exposure
+INPUT_FEATURES = 9  # that `describe_inputs` gives
 
 
 def halve(x: Tensor) -> Tensor:
@@ -52,12 +53,13 @@ def ramp(count: int, first: float, last: float, device: torch.device) -> Tensor:
     return torch.linspace(first, last, count, device=device)
 
 
-def closeness(positions: Tensor, presence: Tensor) -> Tensor:
-    """Weights [B, V] that add up to 1, and fall with the square of an input's distance from the target."""
+def weightings(positions: Tensor, presence: Tensor) -> tuple[Tensor, Tensor]:
+    """Weights [B, V, 1, 1, 1] that add up to 1: even ones, and ones that fall with the square of the distance."""
     distances = positions.norm(dim=-1)
     usual = (distances * presence).sum(1, keepdim=True) / presence.sum(1, keepdim=True)
-    weights = presence / (distances / (usual + 1e-12) + 0.1) ** 2
-    return weights / weights.sum(1, keepdim=True)
+    closeness = presence / (distances / (usual + 1e-12) + 0.1) ** 2
+    evenly, by_closeness = (F.normalize(x, p=1, dim=1)[..., None, None, None] for x in (presence, closeness))
+    return evenly, by_closeness
 
 
 class Sweep(NamedTuple):
@@ -93,8 +95,8 @@ def _summaries(logarithms: Tensor, inverse_squares: Tensor, weights: Tensor) -> 
     A cost of exp(-4) joins in with a weight of 1e-4, so that what no two inputs see gets a middling one.
     """
     total = weights.sum(1) + 1e-4
-    usual = ((weights * logarithms).sum(1) - 4e-4) / total
-    least = -(((weights * inverse_squares).sum(1) + 0.3) / total).log() / 2
+    usual = ((weights * logarithms).sum(1) - 4 * 1e-4) / total
+    least = -(((weights * inverse_squares).sum(1) + 0.3) / total).log() / 2  # 0.3 is 1e-4 / exp(-4)^2
     return 0.4 * usual + 2, 0.4 * least + 2
 
 
@@ -104,7 +106,11 @@ def coverage(shares: Tensor) -> Tensor:
 
 
 def width(weightings: int) -> int:
-    """How many features `describe` gives."""
+    """How many features `describe` gives.
+
+    For each weighting: three usual costs, three least, and the weights of the inputs and pairs that see a point.
+    Then the mean colour (3), each pixel's variance (4) and detail (4), the texture and the coverage.
+    """
     return 8 * weightings + 13
 
 
@@ -116,7 +122,7 @@ def describe(swept: Sweep, weightings: list[Tensor]) -> Tensor:
     logarithms = costs.log()
     inverse_squares = costs.reciprocal().square_()
     cell_seen = halve(seen)
-    features = []
+    features: list[Tensor] = []
     for weighting in weightings:
         weights = cell_seen * weighting
         pair_weights = torch.stack([weights[:, i] * weights[:, j] for i, j in pairs], 1)[:, :, None]
@@ -143,7 +149,7 @@ def describe(swept: Sweep, weightings: list[Tensor]) -> Tensor:
 
 @torch.no_grad()
 def describe_inputs(swept: Sweep, shares: Tensor) -> list[Tensor]:
-    """Nine features [B, V, D, h / 2, w / 2] of how each input fits the others, who count by `shares` of that shape."""
+    """Features [B, V, D, h / 2, w / 2] of how each input fits the others, who count by `shares` of that shape."""
     colours, seen, costs = swept
     count = colours.shape[1]
     pairs = _pairs(count)

@@ -1,6 +1,6 @@
 """A small residual U-Net. It has no normalisation, so an output depends only on its surroundings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ class UNet(nn.Module):
 
     def __init__(self, widths: Sequence[int], stride: tuple[int, ...]) -> None:
         super().__init__()
-        conv = nn.Conv3d if len(stride) == 3 else nn.Conv2d
+        conv: Callable[..., nn.Module] = nn.Conv3d if len(stride) == 3 else nn.Conv2d
         levels = list(pairwise(widths))
         self.on_way_down = nn.ModuleList(conv(width, width, 3, padding=1) for width in widths)
         self.downs = nn.ModuleList(conv(fine, coarse, 3, stride, padding=1) for fine, coarse in levels)

@@ -1,0 +1,51 @@
+"""Seconds and memory for frames of a capture's film, by their number of inputs.
+
+python -m tests.benchmarks.capture_frames CHECKPOINT CAPTURE [--zoom 2]
+"""
+
+import argparse
+import resource
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import train_srt
+from common.core.cpu import tune_cpu
+from common.data.posed_capture import PosedCapture
+from common.formats.images import read_rgb
+from common.formats.posed_photos import read_capture
+
+
+def enlarged(photo, zoom):
+    size = (zoom * photo.size[0], zoom * photo.size[1])
+    return photo._replace(source=np.array(Image.fromarray(read_rgb(photo.source)).resize(size)), size=size)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint")
+    parser.add_argument("capture", type=Path)
+    parser.add_argument("--zoom", type=int, default=1, help="enlarge the photos by this factor")
+    parser.add_argument("--frames", type=int, default=4, help="how many to time for each number of inputs")
+    args = parser.parse_args()
+    tune_cpu()
+    model = train_srt.load_model(args.checkpoint)
+    read = read_capture(args.capture)
+    read.photos = [enlarged(photo, args.zoom) for photo in read.photos]
+    capture = PosedCapture("capture", read, max_side=10**6, hold_out_every=8)
+    shots = capture.film(120)
+    for count in sorted({len(shot.inputs) for shot in shots}):
+        alike, seconds = [shot for shot in shots if len(shot.inputs) == count], []
+        for shot in alike[: args.frames]:
+            began = time.perf_counter()
+            height, width, _ = train_srt.render_shot(model, capture, shot).shape
+            seconds.append(time.perf_counter() - began)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+        print(f"{width}x{height}, {count} inputs ({len(alike)} frames): {np.median(seconds):.2f} s, peak {peak:.2f} GB")
+
+
+if __name__ == "__main__":
+    main()
