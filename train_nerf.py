@@ -1,15 +1,21 @@
 """Train a radiance field: a folder of posed photos becomes one scene that can be seen from anywhere.
 
     python train_nerf.py                                 the demo: a built-in scene, two minutes on 2 cores
-    python train_nerf.py configs/nerf_cpu.yaml SCENE     as COLMAP, nerfstudio, instant-ngp, Blender or LLFF left it
+    python train_nerf.py configs/nerf_cpu.yaml SCENE     a folder from COLMAP, nerfstudio, instant-ngp, Blender or LLFF
     python train_nerf.py CONFIG SCENE --eval-only --test --full-scale
     python train_nerf.py CONFIG SCENE --render
 
 The volume rendering is NeRF's (Mildenhall et al. 2020). In place of its network there is a sparse grid, which is pruned
 and refined as it trains (Fridovich-Keil et al. 2022, "Plenoxels"), and holds a density, a diffuse colour and features.
-One small MLP a ray turns the blended features into the specular colour (Hedman et al. 2021, "SNeRG"). The grid spans a
-warped space that is fitted to the capture, so the same code serves objects, rooms and forward-facing photos.
+A small MLP, run once per ray, turns the blended features into the specular colour (Hedman et al. 2021, "SNeRG"). The
+grid spans a warped space that is fitted to the capture, so one code serves objects, rooms and forward-facing views.
 Beside the squared error and the Cauchy penalties, the loss has terms for distortion, nearness and the grid's slopes.
+
+In the warped space a ray is a curve. It is cut at *knots* into straight *chords*, and only the chords near occupied
+cells get samples. Their number varies, so an update waits for a GPU several times. A sample's *energy* is its optical
+depth: density times step length.
+
+There are four frames: the world; local, which is centred on the scene and makes its size about 1; warped; and cells.
 
 Shapes: R rays, K knots a ray, S samples of all rays packed in order, M cells, V vertices, C channels, H x W pixels.
 """
@@ -39,23 +45,22 @@ from torch.optim import Optimizer
 
 from common.core import ranks, signals
 from common.core.checkpoint import load_weights
-from common.core.config import CONFIGS, load_config, split_overrides
+from common.core.config import CONFIGS, Count, Fraction, Free, Positive, Weight, Whole, load_config, split_overrides
+from common.core.config_help import describe_config, list_keys
 from common.core.cpu import tune_cpu
 from common.core.errors import require, run_main
 from common.core.files import file_name
 from common.core.loader import micro_batches, prefetch, to_device, until_stopped
 from common.core.order import evenly_spaced, random_for, seed_from, spread_items
-from common.core.schema import Count, Fraction, Free, Positive, Weight, Whole
+from common.core.released import keep_released_names
 from common.data.demo_scenes import demo_capture
 from common.data.photos import Photos, Views
 from common.evaluation import metrics, pictures
 from common.formats import posed_photos
 from common.geometry.voxels import CORNERS, dilate, flat_index, pick, trilinear
-from common.methods.space_fitting import film_views, fit_space
-from common.methods.spaces import Space
+from common.methods.spaces import Space, film_views, fit_space
 from common.training.log import Log, describe_model, json_row
-from common.training.run import Run
-from common.training.run_folder import run_folder, warn_of_other_data
+from common.training.run import Run, run_folder, warn_of_other_data
 from common.training.speed import report_speed
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
@@ -63,25 +68,25 @@ from common.training.speed import report_speed
 
 @dataclass
 class DataConfig:
-    format: Free[Literal["auto", "transforms", "colmap", "llff", "demo"]] = "auto"
-    path: Free[str | None] = None
+    format: Free[Literal["auto", "transforms", "colmap", "llff", "demo"]] = "auto"  # auto takes what the folder holds
+    path: Free[str | None] = None  # the data's folder; DATAPATH overrides it
     colmap_path: Free[str | None] = None  # the sparse model, if the folder holds several; relative to the folder
     downscale: Positive = 1.0  # divides the size of the largest images present
     num_points: Free[Count] = 8192  # pixels a view in an evaluation without --full-scale
-    demo_views: Count = 64
-    demo_size: Count = 128
+    demo_views: Count = 64  # demo: how many photos
+    demo_size: Count = 128  # demo: their side in pixels
 
 
 @dataclass
 class ModelConfig:
-    cell_pixels: Positive = 0.8  # how many pixels wide the finest cells are, at the subject's distance,
-    resolution: Count = 384  # unless the whole space would then have more than resolution^3 of them
-    first_resolution: Count = 24
+    cell_pixels: Positive = 0.8  # how many pixels wide the finest cells are, at the subject's distance
+    resolution: Count = 384  # but the space is never cut into more than resolution^3 cells
+    first_resolution: Count = 24  # cells a side in the first grid
     levels: Count = 5  # grids from the first to the finest
     max_cells: Count = 1_000_000  # a grid stays coarser rather than keep more
-    features: Whole = 8
+    features: Whole = 8  # channels of the grid that only the specular MLP reads
     hidden: Count = 64  # width of the specular MLP
-    samples_per_cell: Free[Positive] = 1.0
+    samples_per_cell: Free[Positive] = 1.0  # along a ray
     min_weight: Free[Fraction] = 1e-3  # a sample that adds less to its pixel is dropped
 
 
@@ -89,41 +94,41 @@ class ModelConfig:
 class TrainingConfig:
     batch_size: Count = 4096  # rays, over all ranks
     micro_batch_size: Count | None = None  # rays in one forward pass of one rank; gradients are accumulated
-    max_it: Count = 4500
-    lr: Positive = 0.1  # of the grid
+    max_it: Count = 4500  # updates in all
+    lr: Positive = 0.1  # the grid's peak rate
     mlp_lr_factor: Positive = 0.03  # the MLP's rate over the grid's
-    lr_warmup: Whole = 10
-    decay_it: Count = 4500
+    lr_warmup: Whole = 10  # updates over which the rate rises from 0
+    decay_it: Count = 4500  # the rate then falls by the factor decay_rate in every so many updates
     decay_rate: Positive = 0.1
     refine_at: tuple[Count, ...] = (150, 320, 600, 1100, 2000)  # steps that prune and, if they can, go a level finer
     survey_rays: Count = 1_000_000  # that decide which cells the finest grid keeps; fewer for coarser ones
     keep_weight: Fraction = 0.02  # a cell stays if a sample in it, or in a neighbour, adds this much to some pixel
-    density_regularization_weight: Weight = 0.0
-    density_regularization_scale: Positive = 1.0
-    specular_regularization_weight: Weight = 0.02
+    density_regularization_weight: Weight = 0.0  # of a Cauchy penalty on each sample's energy
+    density_regularization_scale: Positive = 1.0  # the larger, the sooner that penalty flattens
+    specular_regularization_weight: Weight = 0.02  # of the same on each ray's specular colour
     specular_regularization_scale: Positive = 1.0
-    distortion_weight: Weight = 1e-4  # gathers each ray's weight in one place
+    distortion_weight: Weight = 1e-4  # gathers each ray's weight in one place; in cells, so finer grids feel it more
     nearness_weight: Weight = 4e-3  # keeps what the photos leave open from settling just in front of the cameras
-    density_slope_weight: Weight = 3e-4  # smooths the grid where rays end
-    colour_slope_weight: Weight = 3e-5
+    density_slope_weight: Weight = 3e-4  # smooths the grid at the samples that count most
+    colour_slope_weight: Weight = 3e-5  # the same for its colour and features
     grad_clip: Weight = 0.0  # largest gradient norm; 0 turns it off
-    mixed_prec: bool = True
-    compile: bool = False
-    num_workers: Whole = 0
-    print_every: Whole = 100
+    mixed_prec: bool = True  # bf16 on a GPU, or fp16 if it lacks that; nothing on a CPU
+    compile: bool = False  # torch.compile the model for training
+    num_workers: Whole = 0  # loader processes of each rank
+    print_every: Whole = 100  # updates between log lines; for this and the next four, 0 means not periodically
     validate_every: Whole = 1000
     visualize_every: Whole = 1000
-    checkpoint_every: Whole = 1000
-    backup_every: Whole = 0
+    checkpoint_every: Whole = 1000  # model.pt
+    backup_every: Whole = 0  # model_<it>.pt
     keep_backups: Whole = 0  # 0 keeps all
-    speed_test_steps: Count = 100
-    model_selection_metric: Literal["psnr", "mse", "ssim"] = "psnr"
+    speed_test_steps: Count = 100  # that --speed_test times
+    model_selection_metric: Literal["psnr", "mse", "ssim"] = "psnr"  # the score that selects model_best.pt
     model_selection_mode: Literal["maximize", "minimize"] = "maximize"
 
 
 @dataclass
 class Config:
-    seed: Whole = 0
+    seed: Whole = 0  # of the weights, the data's order and all noise
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     training: TrainingConfig = field(default_factory=TrainingConfig)
@@ -165,36 +170,46 @@ def open_photos(data: DataConfig, split: str) -> tuple[Photos, Photos, Space]:
         require(data.path and root.is_dir(), f"{problem}; name a scene's folder after CONFIG: {posed_photos.SOURCE}")
         capture = posed_photos.read_capture(root, data.format, data.colmap_path)
     splits = posed_photos.split_photos(capture)
-    train_set, held_out = Photos(splits["train"], data.downscale), Photos(splits[split], data.downscale)
+    train_set = Photos(splits["train"], data.downscale)
+    held_out = Photos(splits[split], data.downscale)
     space = fit_space(train_set, capture.points)
-    sizes = ", ".join(f"{width}x{height}" for width, height in np.unique(train_set.sizes, axis=0)[:4])
-    ranks.say("views: " + ", ".join(f"{len(photos)} {name}" for name, photos in splits.items()) + f"; size {sizes}")
+    sizes = ", ".join(f"{width}x{height}" for width, height in np.unique(train_set.widths_heights, axis=0)[:4])
+    counts = ", ".join(f"{len(photos)} {name}" for name, photos in splits.items())
+    ranks.say(f"views: {counts}; size {sizes}")
     ranks.say(f"bounds: {space.extra_repr()}")
     return train_set, held_out, space
 
 
 def rays_of(views: Views, pixels: np.ndarray, offsets: np.ndarray | None = None) -> Rays:
-    offsets = np.full(len(pixels), 0.5, np.float32) if offsets is None else offsets
-    return Rays(*map(torch.from_numpy, (*views.rays(pixels), offsets)))
+    """The rays of pixels [R], which are numbered through all the views."""
+    if offsets is None:
+        offsets = np.full(len(pixels), 0.5, np.float32)
+    origins, directions = views.rays(pixels)
+    return Rays(torch.from_numpy(origins), torch.from_numpy(directions), torch.from_numpy(offsets))
 
 
 def make_batch(photos: Photos, config: Config, slots: range, it: int) -> Batch:
     """One rank's part of batch `it`. Each ray depends only on the seed and its place in the stream."""
     size = config.training.batch_size
-    pixels = spread_items(it * size + slots.start, len(slots), config.seed, len(photos.bytes))
+    pixels = spread_items(it * size + slots.start, len(slots), config.seed, photos.pixel_count)
     noise = random_for(config.seed, "train", it).random((size, 4), np.float32)[slots.start : slots.stop]
+    rays = rays_of(photos, pixels, offsets=noise[:, 0])
+    backgrounds = noise[:, 1:]
     colours, alphas, usable = photos.colours(pixels)
-    arrays = noise[:, 1:], colours + (1 - alphas) * noise[:, 1:], usable
-    return Batch(rays_of(photos, pixels, noise[:, 0]), *map(torch.from_numpy, arrays))
+    colours = colours + (1 - alphas) * backgrounds
+    return Batch(rays, torch.from_numpy(backgrounds), torch.from_numpy(colours), torch.from_numpy(usable))
 
 
 # ---- Model -----------------------------------------------------------------------------------------------------------
 
-CHORD = 4  # empty space is skipped in stretches of this many cells
+CHORD = 4  # a chord's length in cells; empty space is skipped a chord at a time
 MARGIN = CHORD // 2 + 1  # empty cells on each side of the grid, to which points outside it are clamped
-NEAR, FAR = -1, -2  # in place of a cell's number: within half a chord of a cell, or not
+NEAR = -1  # in place of a cell's number: empty, but within half a chord of a cell
+FAR = -2  # empty, and farther
 DENSITY_GAIN = 3  # the density's logarithm moves this much faster than the colours
 FIRST_DENSITY = 0.37  # per unit of warped length: a thin fog
+MAX_LOG_ENERGY = 4  # a sample is opaque long before this
+DIRECTION_CODE = 15  # a direction, and its sines and cosines at two frequencies
 
 
 class Interpolate(torch.autograd.Function):
@@ -208,16 +223,19 @@ class Interpolate(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        """The transpose: each vertex sums a bag of the samples that read it."""
         vertices, shares = context.saved_tensors
-        vertices, order = vertices.flatten().sort(stable=True)  # the transpose: a bag of samples for each vertex
-        starts = torch._convert_indices_from_coo_to_csr(vertices, context.rows)[:-1]
+        vertices, order = vertices.flatten().sort(stable=True)
+        counts = order.new_zeros(context.rows).index_add_(0, vertices, torch.ones_like(order))
+        starts = counts.cumsum(0) - counts
+        samples = order >> 3  # each has 8 entries
         shares = shares.flatten().index_select(0, order)
-        total = F.embedding_bag(order >> 3, gradient.contiguous(), starts, per_sample_weights=shares, mode="sum")
+        total = F.embedding_bag(samples, gradient.contiguous(), starts, per_sample_weights=shares, mode="sum")
         return total, None, None
 
 
 def sum_by_ray(values: Tensor, ray: Tensor, rays: int) -> Tensor:
-    """Packed values [S] or [S, C] as totals [R] or [R, C]."""
+    """Packed values [S] or [S, C] as totals [R] or [R, C]. `ray` [S] numbers each sample's ray, and `rays` is R."""
     index = ray[:, None].expand_as(values) if values.ndim > 1 else ray
     return values.new_zeros(rays, *values.shape[1:]).scatter_add(0, index, values)
 
@@ -226,7 +244,9 @@ def sum_in_front(values: Tensor, ray: Tensor, rays: int) -> Tensor:
     """For each packed sample, the sum of `values` over the samples before it on its ray."""
     values = values.double()  # one running sum serves all rays, so it grows large
     totals = sum_by_ray(values, ray, rays)
-    return (values.cumsum(0) - values - (totals.cumsum(0) - totals).index_select(0, ray)).float()
+    before_sample = values.cumsum(0) - values
+    before_ray = totals.cumsum(0) - totals
+    return (before_sample - before_ray.index_select(0, ray)).float()
 
 
 def blending_weights(energy: Tensor, ray: Tensor, rays: int) -> Tensor:
@@ -251,20 +271,24 @@ class Cells(NamedTuple):
     def find(self, points: Tensor) -> Tensor:
         """The lookup's entries at points [3, ...], in cells."""
         shape = self.lookup.shape
-        index = flat_index([x.clamp(0, size - 1).int() for x, size in zip(points, shape, strict=True)], shape)
+        coordinates = [x.clamp(0, size - 1).int() for x, size in zip(points, shape, strict=True)]
+        index = flat_index(coordinates, shape)
         return self.lookup.flatten().index_select(0, index.flatten()).view(index.shape)
 
 
 def index_cells(coordinates: Tensor) -> Cells:
-    cells, shape = coordinates.int(), (coordinates.amax(0) + 1 + MARGIN).tolist()
-    near = cells.new_zeros(shape, dtype=torch.int8)
-    near[cells.unbind(1)] = 1
+    """Build the tables for cells at `coordinates` [M, 3]. Neighbours share their vertices."""
+    cells = coordinates.int()
+    shape = (coordinates.amax(0) + 1 + MARGIN).tolist()
+    is_near = cells.new_zeros(shape, dtype=torch.int8)
+    is_near[cells.unbind(1)] = 1
     for _ in range(CHORD // 2):
-        near = dilate(near)
-    lookup = near.add_(FAR).int()
+        is_near = dilate(is_near)
+    lookup = is_near.add_(FAR).int()  # NEAR is FAR + 1
     lookup[cells.unbind(1)] = torch.arange(len(cells)).to(cells)
-    vertices = flat_index(cells.T, shape)[:, None] + flat_index(CORNERS.T.to(cells), shape)
-    return Cells(cells, vertices.unique(return_inverse=True)[1].int(), lookup)
+    corner_places = flat_index(cells.T, shape)[:, None] + flat_index(CORNERS.T.to(cells), shape)  # [M, 8]
+    _, corners = corner_places.unique(return_inverse=True)
+    return Cells(cells, corners.int(), lookup)
 
 
 class Grid(nn.Module):
@@ -274,37 +298,51 @@ class Grid(nn.Module):
     placement: Tensor  # [4]: the warped position of cell (0, 0, 0), and a cell's width
 
     def __init__(self, bounds: Tensor, width: float, channels: int) -> None:
+        """It starts with every cell between the warped corners `bounds` [2, 3]."""
         super().__init__()
-        everywhere = bounds.new_ones(((bounds[1] - bounds[0]) / width - 1e-3).ceil().int().tolist()).nonzero()
+        shape = ((bounds[1] - bounds[0]) / width - 1e-3).ceil().int().tolist()  # rounding must not add a layer
+        everywhere = bounds.new_ones(shape).nonzero()
         placement = F.pad(bounds[0] - MARGIN * width, (0, 1), value=width)
-        self.table = nn.Parameter(bounds.new_zeros(self.lay_out(everywhere + MARGIN, placement), channels))
+        rows = self.lay_out(everywhere + MARGIN, placement)
+        self.table = nn.Parameter(bounds.new_zeros(rows, channels))
         self.register_load_state_dict_pre_hook(Grid.make_room)
 
     def lay_out(self, coordinates: Tensor, placement: Tensor) -> int:
         """Take these cells, and count their vertices."""
         self.register_buffer("coordinates", coordinates.int())  # NCCL takes no int16
         self.register_buffer("placement", placement)
-        self.cells, self.width = index_cells(coordinates), placement[3].item()
-        self.box = placement[:3] + self.width * torch.stack([coordinates.amin(0), coordinates.amax(0) + 1])
+        self.cells = index_cells(coordinates)
+        self.width = placement[3].item()
+        extent = torch.stack([coordinates.amin(0), coordinates.amax(0) + 1])
+        self.box = placement[:3] + self.width * extent  # [2, 3], in the warped space
         return int(self.cells.corners.max()) + 1
 
     def make_room(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
         """Take the shape of a checkpoint's grid, so that it can be loaded."""
         if prefix + "coordinates" in state:
-            rows = self.lay_out(*(state[prefix + key].to(self.table.device) for key in ("coordinates", "placement")))
+            device = self.table.device
+            rows = self.lay_out(state[prefix + "coordinates"].to(device), state[prefix + "placement"].to(device))
             self.table.data = self.table.new_zeros(rows, self.table.shape[1])
 
     def sample(self, knots: Tensor, offsets: Tensor, per_chord: int) -> Samples:
         """Evenly spaced samples on the chords between warped knots [3, R, K], where they fall in a cell."""
-        knots, K = (knots - self.placement[:3, None, None]) / self.width, knots.shape[-1]
-        ray, knot = (self.cells.find(knots[..., :-1].lerp(knots[..., 1:], 0.5)) >= NEAR).nonzero().unbind(1)
-        start, end = (pick(knots.flatten(1), ray * K + knot + i) for i in (0, 1))  # [3, chords]
+        K = knots.shape[-1]
+        knots = (knots - self.placement[:3, None, None]) / self.width  # in cells
+
+        # Only a chord whose middle is in or near a cell can touch one.
+        middles = knots[..., :-1].lerp(knots[..., 1:], 0.5)
+        ray, knot = (self.cells.find(middles) >= NEAR).nonzero().unbind(1)  # [chords]
+        start = pick(knots.flatten(1), ray * K + knot)  # [3, chords]
+        end = pick(knots.flatten(1), ray * K + knot + 1)
+
         step = (end - start) / per_chord
         length = (step * step).sum(0).sqrt()
         along = torch.arange(per_chord, device=knots.device)[:, None] + pick(offsets, ray)
         points = torch.addcmul(start[:, None], step[:, None], along)  # [3, per_chord, chords]
         cell = self.cells.find(points)
-        chord, place = ((cell >= 0) & (length > 0)).T.nonzero().unbind(1)
+
+        is_kept = (cell >= 0) & (length > 0)  # a ray that has ended repeats its last knot
+        chord, place = is_kept.T.nonzero().unbind(1)  # in order along each ray
         kept = place * len(ray) + chord
         return Samples(pick(ray, chord), pick(cell.flatten(), kept), pick(points.flatten(1), kept), pick(length, chord))
 
@@ -313,16 +351,27 @@ class Grid(nn.Module):
         return self.cells.corners.index_select(0, samples.cell), trilinear(samples.points.frac())
 
     def rebuild(self, cells: Tensor, factor: float) -> Callable[[Tensor], Tensor]:
-        """Change to those of `cells`, `factor` times finer, that lie in the grid. Returns a mover of old tables."""
-        old, parents = self.cells, self.cells.find((cells.T + 0.5) / factor)
-        cells, parents = cells[parents >= 0], parents[parents >= 0]
-        shift, width = cells.amin(0) - MARGIN, self.width / factor
-        rows = self.lay_out(cells - shift, F.pad(self.placement[:3] + shift * width, (0, 1), value=width))
+        """Change to those of `cells` [M, 3], `factor` times finer, that lie in the present ones.
+
+        Returns a function that resamples a table of the old vertices at the new ones.
+        """
+        old = self.cells
+        parents = old.find((cells.T + 0.5) / factor)
+        cells = cells[parents >= 0]
+        parents = parents[parents >= 0]
+        shift = cells.amin(0) - MARGIN
+        width = self.width / factor
+        placement = F.pad(self.placement[:3] + shift * width, (0, 1), value=width)
+        rows = self.lay_out(cells - shift, placement)
+
+        # To place a new vertex, take any one of the cells' corners that it is.
         corners = torch.arange(8 * len(cells), device=cells.device)
-        owner = corners.new_zeros(rows).scatter_reduce_(0, self.cells.corners.flatten().long(), corners, "amax")
-        points = (cells[owner // 8] + CORNERS.to(cells)[owner % 8]) / factor  # the new vertices, in old cells
+        chosen = corners.new_zeros(rows).scatter_reduce_(0, self.cells.corners.flatten().long(), corners, "amax")
+        cell, corner = chosen // 8, chosen % 8
+        points = (cells[cell] + CORNERS.to(cells)[corner]) / factor  # [V, 3], in old cells
+
         around = old.find(points.T)
-        around = torch.where(around >= 0, around, parents[owner // 8])  # just outside the old grid: its nearest value
+        around = torch.where(around >= 0, around, parents[cell])  # just outside the old grid: its nearest value
         shares = trilinear((points - old.coordinates[around]).clamp(0, 1).T)
         return partial(F.embedding_bag, old.corners[around], per_sample_weights=shares, mode="sum")
 
@@ -335,73 +384,100 @@ class Rendered(NamedTuple):
     samples: Samples  # those that count
     energy: Tensor  # [S]: density times step
     weights: Tensor  # [S]
-    slopes: Tensor  # [C]: summed squares of the table's change along three edges of the cell where each ray ends
+    slopes: Tensor  # [C]: summed squares of the table's change along three edges of the cells of some drawn samples
 
     def on(self, background: Tensor | float) -> Tensor:
         return self.diffuse + self.specular + (1 - self.opacity) * background
 
 
 class Field(nn.Module):
-    """The grid's channels are the density's logarithm, then the logits of the diffuse colour and of the features."""
+    """The grid's channels are a raw density, then the logits of the diffuse colour and of the features.
 
-    edges: Tensor
+    The density is FIRST_DENSITY exp(DENSITY_GAIN raw). The field is built on its space's device, and must stay there.
+    """
+
+    edges: Tensor  # [3, 8]: as shares of a cell's corners, the differences along its x, y and z edge
 
     def __init__(self, config: ModelConfig, space: Space) -> None:
         super().__init__()
-        self.config, self.space = config, space
-        first = space.side / config.first_resolution
-        self.grid = Grid(space.bounds, first, 4 + config.features)
-        layers = [nn.Linear(a, b) for a, b in pairwise([3 + config.features + 15, config.hidden, config.hidden, 3])]
-        self.specular = nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2]).to(space.bounds.device)
-        nn.init.zeros_(layers[2].weight)
-        nn.init.zeros_(layers[2].bias)
-        self.register_buffer("edges", (torch.eye(8)[[4, 2, 1]] - torch.eye(8)[0]).to(space.bounds), persistent=False)
+        self.config = config
+        self.space = space
+        self.grid = Grid(space.bounds, space.side / config.first_resolution, channels=1 + 3 + config.features)
+        first = nn.Linear(3 + config.features + DIRECTION_CODE, config.hidden)
+        second = nn.Linear(config.hidden, config.hidden)
+        last = nn.Linear(config.hidden, 3)
+        nn.init.zeros_(last.weight)
+        nn.init.zeros_(last.bias)
+        self.specular = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), last).to(space.bounds.device)
+        corner = torch.eye(8).to(space.bounds)  # corner 4 x + 2 y + z
+        self.register_buffer("edges", corner[[4, 2, 1]] - corner[0], persistent=False)
 
     def coarseness(self, width: float | None = None) -> float:
-        """How many times wider than the finest the cells are."""
+        """How many times wider than the finest the grid's cells are, or cells of `width`."""
         finest = max(self.config.cell_pixels * self.space.pixel, self.space.side / self.config.resolution)
         return max((width or self.grid.width) / finest, 1)
 
     def energy(self, raw_density: Tensor, samples: Samples) -> Tensor:
-        log_energy = DENSITY_GAIN * raw_density + (samples.steps * (FIRST_DENSITY * self.grid.width)).log()
-        return (log_energy - (log_energy.detach() - 4).relu()).exp()  # capped, with the gradient still open
+        first_energy = samples.steps * (FIRST_DENSITY * self.grid.width)  # steps are in cells
+        log_energy = DENSITY_GAIN * raw_density + first_energy.log()
+        excess = (log_energy.detach() - MAX_LOG_ENERGY).relu()  # unlike a clamp, this leaves the gradient open
+        return (log_energy - excess).exp()
 
     @torch.no_grad()
     def visible_samples(self, rays: Rays) -> tuple[Samples, Tensor]:
         """The samples that add to their pixels, with their weights. Most lie in thin air or behind a surface."""
-        origins, directions = self.space.localise(rays.origins, rays.directions)
-        knots = self.space.trace(origins, directions, CHORD * self.grid.width, self.grid.box)
-        samples = self.grid.sample(knots, rays.offsets, math.ceil(CHORD * self.config.samples_per_cell))
-        raw_density = Interpolate.apply(self.grid.table[:, :1].contiguous(), *self.grid.stencil(samples))[:, 0]
+        origins, directions = self.space.localise(rays.origins, rays.directions)  # [3, R]
+        knots = self.space.trace(origins, directions, CHORD * self.grid.width, self.grid.box)  # from the near bound on
+        samples = self.grid.sample(knots, rays.offsets, per_chord=math.ceil(CHORD * self.config.samples_per_cell))
+        vertices, shares = self.grid.stencil(samples)
+        raw_density = Interpolate.apply(self.grid.table[:, :1].contiguous(), vertices, shares)[:, 0]
         weights = blending_weights(self.energy(raw_density, samples), samples.ray, len(rays.offsets))
         kept = (weights >= self.config.min_weight).nonzero()[:, 0]
         return Samples(*(pick(values, kept) for values in samples)), pick(weights, kept)
 
+    def read_grid(self, samples: Samples, drawn: Tensor) -> tuple[Tensor, Tensor]:
+        """The values [S, C] at the samples, and the changes [3 len(drawn), C] along the cells of the `drawn` ones.
+
+        A difference is a mixture of corners too, so one pass over the table gives both.
+        """
+        vertices, shares = self.grid.stencil(samples)
+        vertices = torch.cat([vertices, vertices.index_select(0, drawn).repeat_interleave(3, 0)])
+        shares = torch.cat([shares, self.edges.repeat(len(drawn), 1)])
+        return Interpolate.apply(self.grid.table, vertices, shares).split([len(samples.ray), 3 * len(drawn)])
+
     def render(self, rays: Rays) -> Rendered:
-        (samples, weights), R = self.visible_samples(rays), len(rays.offsets)
+        R = len(rays.offsets)
+        samples, weights = self.visible_samples(rays)
+
+        # The grid is smoothed at up to one sample a ray, drawn by weight: where the running weight passes the offset.
         to_go = pick(rays.offsets, samples.ray) - sum_in_front(weights, samples.ray, R)
-        ends = ((to_go >= 0) & (to_go < weights)).nonzero()[:, 0]  # one sample a ray, drawn by its weight
-        vertices, shares = self.grid.stencil(samples)  # differences are mixtures too, so one pass gives both
-        vertices = torch.cat([vertices, vertices.index_select(0, ends).repeat_interleave(3, 0)])
-        shares = torch.cat([shares, self.edges.repeat(len(ends), 1)])
-        values, slopes = Interpolate.apply(self.grid.table, vertices, shares).split([len(weights), 3 * len(ends)])
+        drawn = ((to_go >= 0) & (to_go < weights)).nonzero()[:, 0]
+        values, changes = self.read_grid(samples, drawn)
+        slopes = changes.square().sum(0) * self.coarseness()  # geometry is settled on coarse grids: smooth them more
 
         energy = self.energy(values[:, 0], samples)
-        weights = blending_weights(energy, samples.ray, R)
-        blended = sum_by_ray(weights[:, None] * values.sigmoid(), samples.ray, R)[:, 1:]
+        weights = blending_weights(energy, samples.ray, R)  # again, now with gradients
+        blended = sum_by_ray(weights[:, None] * values.sigmoid(), samples.ray, R)[:, 1:]  # [R, 3 + features]
+        diffuse = blended[:, :3]
         opacity = sum_by_ray(weights, samples.ray, R)[:, None]
-        middle = torch.stack([sum_by_ray(weights * x, samples.ray, R) for x in samples.points]) / (opacity.T + 1e-6)
 
+        # A ray ends at the weighted mean of its samples.
         origins, directions = self.space.localise(rays.origins, rays.directions)
-        offsets = self.space.unwarp(self.grid.placement[:3, None] + self.grid.width * middle) - origins
-        nearness = (offsets / self.space.near).square().sum(0).clamp(min=0.5).rsqrt()[:, None]
+        in_cells = torch.stack([sum_by_ray(weights * x, samples.ray, R) for x in samples.points]) / (opacity.T + 1e-6)
+        end = self.space.unwarp(self.grid.placement[:3, None] + self.grid.width * in_cells)  # [3, R]
+        squared_distance = ((end - origins) / self.space.near).square().sum(0)
+        nearness = squared_distance.clamp(min=0.5).rsqrt()[:, None]  # only an empty ray can end much too near
+
         angles = torch.cat([2 * directions, 4 * directions]).T
-        specular = self.specular(torch.cat([4 * blended - 2 * opacity, directions.T, angles.sin(), angles.cos()], 1))
-        slopes = slopes.square().sum(0) * self.coarseness()  # geometry is settled on the coarse grids: smooth them more
-        return Rendered(blended[:, :3], opacity * specular.float(), opacity, nearness, samples, energy, weights, slopes)
+        centred = 4 * blended - 2 * opacity  # from -2 to 2
+        specular = self.specular(torch.cat([centred, directions.T, angles.sin(), angles.cos()], 1)).float()
+        return Rendered(diffuse, opacity * specular, opacity, nearness, samples, energy, weights, slopes)
 
     def forward(self, batch: Batch) -> Rendered:
         return self.render(batch.rays)
+
+
+# ---- Loss and optimizer ----------------------------------------------------------------------------------------------
 
 
 def cauchy(x: Tensor, scale: float) -> Tensor:
@@ -409,33 +485,58 @@ def cauchy(x: Tensor, scale: float) -> Tensor:
 
 
 def distortion(weights: Tensor, points: Tensor, ray: Tensor, rays: int) -> Tensor:
-    """The sum over rays and their pairs of samples of w_i w_j |s_i - s_j| (Mip-NeRF 360), gap by gap."""
-    gaps, before = points.diff(prepend=points[:, :1]).square().sum(0).sqrt(), sum_in_front(weights, ray, rays)
+    """The sum over rays and their pairs of samples of w_i w_j |s_i - s_j| (Mip-NeRF 360).
+
+    Each gap between neighbours counts for every pair that spans it: the weight before it times the weight after it.
+    """
+    gaps = points.diff(prepend=points[:, :1]).square().sum(0).sqrt()
+    before = sum_in_front(weights, ray, rays)  # 0 at a ray's first sample, so gaps between rays do not count
     total = sum_by_ray(weights, ray, rays).index_select(0, ray)
-    return 2 * (gaps * before * (total - before)).sum()  # nothing lies before a ray's first sample
+    return 2 * (gaps * before * (total - before)).sum()
 
 
 def compute_loss(rendered: Rendered, batch: Batch, training: TrainingConfig) -> dict[str, Tensor]:
     """Means over the rays. "loss" is minimised, and every entry is logged."""
-    rays, samples = len(batch.colours), rendered.samples
-    losses = {"mse": (batch.usable * (rendered.on(batch.backgrounds) - batch.colours) ** 2).mean()}
-    if weight := training.density_regularization_weight:
-        losses["density_penalty"] = weight * cauchy(rendered.energy, training.density_regularization_scale).sum() / rays
-    if weight := training.specular_regularization_weight:
-        losses["specular_penalty"] = weight * cauchy(rendered.specular, training.specular_regularization_scale).mean()
-    if weight := training.distortion_weight:
-        losses["distortion"] = weight * distortion(rendered.weights, samples.points, samples.ray, rays) / rays
-    if weight := training.nearness_weight:
-        losses["nearness"] = weight * (rendered.opacity.detach() * rendered.nearness**4).mean()
+    rays = len(batch.colours)
+    errors = (rendered.on(batch.backgrounds) - batch.colours) ** 2
+    losses = {"mse": (batch.usable * errors).mean()}
+    if training.density_regularization_weight:
+        penalty = cauchy(rendered.energy, training.density_regularization_scale).sum()
+        losses["density_penalty"] = training.density_regularization_weight * penalty / rays
+    if training.specular_regularization_weight:
+        penalty = cauchy(rendered.specular, training.specular_regularization_scale).mean()
+        losses["specular_penalty"] = training.specular_regularization_weight * penalty
+    if training.distortion_weight:
+        penalty = distortion(rendered.weights, rendered.samples.points, rendered.samples.ray, rays)
+        losses["distortion"] = training.distortion_weight * penalty / rays
+    if training.nearness_weight:
+        penalty = (rendered.opacity.detach() * rendered.nearness**4).mean()  # so steep that it spares the subject
+        losses["nearness"] = training.nearness_weight * penalty
     losses["density_slope"] = training.density_slope_weight * rendered.slopes[0] / rays
     losses["colour_slope"] = training.colour_slope_weight * rendered.slopes[1:].sum() / rays
     return {"loss": torch.stack(list(losses.values())).sum()} | losses
 
 
 def make_optimizer(model: Field, training: TrainingConfig) -> Optimizer:
-    groups: list[dict[str, Any]] = [{"params": [model.grid.table]}]
-    groups += [{"params": model.specular.parameters(), "lr_factor": training.mlp_lr_factor}]
-    return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)
+    """Two groups: the grid's table, then every other weight."""
+    others = [weight for weight in model.parameters() if weight is not model.grid.table]
+    groups: list[dict[str, Any]] = [
+        {"params": [model.grid.table]},
+        {"params": others, "lr_factor": training.mlp_lr_factor},
+    ]
+    return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)  # a vertex's gradients are tiny
+
+
+def autocast(training: TrainingConfig, device: torch.device) -> torch.autocast:
+    enabled = training.mixed_prec and device.type == "cuda"
+    lacks_bf16 = enabled and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.autocast(device.type, torch.float16 if lacks_bf16 else torch.bfloat16, enabled)
+
+
+# ---- Pruning and refining the grid -----------------------------------------------------------------------------------
+
+CHUNK = 8192  # rays in one pass without gradients
+LEAST_FACTOR = 1.1  # a smaller refinement is not worth the blur of resampling
 
 
 @torch.no_grad()
@@ -444,12 +545,14 @@ def survey(model: Field, photos: Photos, training: TrainingConfig, factor: float
     device = model.grid.table.device
     shape = [math.ceil(factor * size) for size in model.grid.cells.lookup.shape]
     seen = torch.zeros(shape, dtype=torch.uint8, device=device)
-    count = min(math.ceil(training.survey_rays * min(factor / model.coarseness(), 1) ** 1.5), len(photos.bytes))
-    for first in ranks.my_share(range(0, count, 8192)):
-        pixels = np.sort(spread_items(first, min(8192, count - first), it, len(photos.bytes)))
+    fineness = min(factor / model.coarseness(), 1)  # of the volume, relative to the finest grid
+    count = min(math.ceil(training.survey_rays * fineness**1.5), photos.pixel_count)  # the power is empirical
+    for first in ranks.my_share(range(0, count, CHUNK)):
+        pixels = np.sort(spread_items(first, min(CHUNK, count - first), seed=it, total=photos.pixel_count))
         offsets = random_for("survey", it, first).random(len(pixels), np.float32)
         samples, weights = model.visible_samples(to_device(rays_of(photos, pixels, offsets), device))
-        seen.view(-1)[flat_index((factor * samples.points[:, weights >= training.keep_weight]).long(), shape)] = 1
+        points = factor * samples.points[:, weights >= training.keep_weight]
+        seen.view(-1)[flat_index(points.long(), shape)] = 1
         if signals.received:
             break
     if ranks.world_size() > 1:
@@ -463,33 +566,36 @@ def refine(model: Field, optimizer: Optimizer, photos: Photos, config: Config, i
     A survey can outlast the seconds that a stopped job has, so a stop signal ends it: then nothing has changed,
     and the result is False.
     """
-    grid, first = model.grid, model.space.side / config.model.first_resolution
-    wanted = min(model.coarseness(), model.coarseness(first) ** (1 / max(config.model.levels - 1, 1)))
-    wanted = wanted if wanted > 1.1 else 1  # a small change is not worth the blur of resampling
+    grid = model.grid
+    first_width = model.space.side / config.model.first_resolution
+    one_level = model.coarseness(first_width) ** (1 / max(config.model.levels - 1, 1))
+    wanted = min(model.coarseness(), one_level)
+    if wanted <= LEAST_FACTOR:
+        wanted = 1
     seen = dilate(survey(model, photos, config.training, wanted, it))
     if signals.stop_requested():
         return False
     require(seen.any(), f"the field is empty at it {it}; refine later (training.refine_at), or check the poses")
-    factor = wanted * min(config.model.max_cells / int(seen.count_nonzero()), 1) ** (1 / 3)
-    factor = factor if factor > 1.1 else 1
+
+    # If that would keep too many cells, go less fine, and resample the survey to match.
+    affordable = min(config.model.max_cells / int(seen.count_nonzero()), 1)
+    factor = wanted * affordable ** (1 / 3)
+    if factor <= LEAST_FACTOR:
+        factor = 1
     for axis, size in enumerate(grid.cells.lookup.shape):
         middles = torch.arange(int(factor * size), device=seen.device) + 0.5
         seen = seen.index_select(axis, (middles * wanted / factor).long())
 
-    move, state = grid.rebuild(seen.nonzero().int(), factor), optimizer.state.pop(grid.table, {})
-    grid.table = optimizer.param_groups[0]["params"][0] = nn.Parameter(move(grid.table.detach()))
+    resample = grid.rebuild(seen.nonzero().int(), factor)
+    state = optimizer.state.pop(grid.table, {})
+    grid.table = nn.Parameter(resample(grid.table.detach()))
+    optimizer.param_groups[0]["params"][0] = grid.table
     if state:  # the old second moments are too large for finer cells, which makes a gentle warm-up
-        moments = {"exp_avg": torch.zeros_like(grid.table), "exp_avg_sq": move(state["exp_avg_sq"])}
+        moments = {"exp_avg": torch.zeros_like(grid.table), "exp_avg_sq": resample(state["exp_avg_sq"])}
         optimizer.state[grid.table] = state | moments
     shape = "x".join(str(size - 2 * MARGIN) for size in grid.cells.lookup.shape)
     ranks.say(f"it {it}  grid {shape}, of which {len(grid.coordinates):,} cells are kept")
     return True
-
-
-def autocast(training: TrainingConfig, device: torch.device) -> torch.autocast:
-    enabled = training.mixed_prec and device.type == "cuda"
-    old_card = enabled and not torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.autocast(device.type, torch.float16 if old_card else torch.bfloat16, enabled)
 
 
 # ---- Evaluation, pictures and export ---------------------------------------------------------------------------------
@@ -503,56 +609,81 @@ class Pixels(NamedTuple):
 
 
 @torch.no_grad()
-def render_pixels(model: Field, views: Views, pixels: np.ndarray, config: Config, chunk: int = 8192) -> Pixels:
+def render_pixels(model: Field, views: Views, pixels: np.ndarray, config: Config, chunk: int = CHUNK) -> Pixels:
     """Photos with transparency stand on white. Otherwise, what no photo saw is grey."""
-    device, background, parts = model.grid.table.device, 1.0 if views.has_alpha else 0.5, []
+    device = model.grid.table.device
+    background = 1.0 if views.has_alpha else 0.5
+    parts = []
     for first in range(0, len(pixels), chunk):
+        rays = to_device(rays_of(views, pixels[first : first + chunk]), device)
         with autocast(config.training, device):
-            out = model.eval().render(to_device(rays_of(views, pixels[first : first + chunk]), device))
+            out = model.eval().render(rays)
         colour = out.on(background)
-        parts.append((colour.clamp(0, 1), colour - out.specular, out.specular, out.nearness * (out.opacity > 0.5)))
-    return Pixels(*map(torch.cat, zip(*parts, strict=True)))
+        nearness = out.nearness * (out.opacity > 0.5)
+        parts.append(Pixels(colour.clamp(0, 1), colour - out.specular, out.specular, nearness))
+    return Pixels(*(torch.cat(values) for values in zip(*parts, strict=True)))
 
 
 def render_view(model: Field, views: Views, view: int, config: Config) -> Pixels:
-    width, height = views.sizes[view]
-    return Pixels(*(x.view(height, width, -1) for x in render_pixels(model, views, views.pixels_of(view), config)))
+    """The same as images [H, W, C]."""
+    width, height = views.widths_heights[view]
+    flat = render_pixels(model, views, views.pixels_of(view), config)
+    return Pixels(*(values.view(height, width, -1) for values in flat))
 
 
 def truth_on_white(photos: Photos, pixels: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The photos' colours [R, 3], and 0 where they are masked or else 1 [R, 1]."""
     colours, alphas, usable = (torch.from_numpy(values).to(device) for values in photos.colours(pixels))
     return colours + 1 - alphas, usable
+
+
+def mean_colour_of(photos: Photos, device: torch.device, count: int = 2**18) -> Tensor:
+    """The mean [3] of `count` pixels from all over the photos: a guess that any field should beat."""
+    pixels = spread_items(first=0, count=count, seed=0, total=photos.pixel_count)
+    colours, usable = truth_on_white(photos, pixels, device)
+    return (colours * usable).sum(0) / usable.sum()
+
+
+def score_view(
+    model: Field, photos: Photos, view: int, mean_colour: Tensor, config: Config, full_scale: bool
+) -> dict[str, float]:
+    """On all of a view's pixels or on a fixed sample, without those that are masked."""
+    pixels = photos.pixels_of(view)
+    if not full_scale:
+        pixels = np.sort(random_for("eval", view).permutation(pixels)[: config.data.num_points])
+    predicted = render_pixels(model, photos, pixels, config).colour
+    truth, usable = truth_on_white(photos, pixels, predicted.device)
+    if full_scale:
+        width, height = photos.widths_heights[view]
+        predicted, truth, usable = (values.view(height, width, -1) for values in (predicted, truth, usable))
+    return metrics.masked_scores(predicted, truth, usable, {"psnr_mean_colour": mean_colour}, with_ssim=full_scale)
 
 
 def evaluate(
     model: Field, photos: Photos, mean_colour: Tensor, config: Config, max_eval: int | None, full_scale: bool
 ) -> dict[str, float]:
-    """Means over the views, without their masked pixels."""
-    rows = []
-    for view in until_stopped(iter(ranks.my_share(evenly_spaced(len(photos), max_eval)))):
-        pixels, (width, height) = photos.pixels_of(view), photos.sizes[view]
-        if not full_scale:
-            pixels = np.sort(random_for("eval", view).permutation(pixels)[: config.data.num_points])
-        predicted = render_pixels(model, photos, pixels, config).colour
-        truth, usable = truth_on_white(photos, pixels, predicted.device)
-        if usable.any():
-            mse, guess_mse = ((usable * (x - truth) ** 2).mean() / usable.mean() for x in (predicted, mean_colour))
-            scores = {"psnr": metrics.psnr(mse), "mse": mse, "psnr_mean_colour": metrics.psnr(guess_mse)}
-            if full_scale:
-                scores["ssim"] = metrics.ssim(*(x.view(1, height, width, -1) for x in (predicted, truth, usable)))
-            rows.append({key: value.item() for key, value in scores.items()})
+    """Means over the views, which the ranks share."""
+    views = until_stopped(iter(ranks.my_share(evenly_spaced(len(photos), max_eval))))
+    rows = [score_view(model, photos, view, mean_colour, config, full_scale) for view in views]
     return ranks.mean_across_ranks(rows)
 
 
 def visualize(model: Field, photos: Photos, config: Config, max_eval: int | None) -> Image | None:
-    """A row for each of a few views. Depth runs from near (bright) to far; no specular colour is mid-grey."""
+    """A row for each of up to two views. Depth runs from near (bright) to far; no specular colour is mid-grey."""
+    if ranks.rank() > 0:
+        return None
     rows = []
-    for view in until_stopped(iter(evenly_spaced(len(photos), min(max_eval or 2, 2)) if ranks.rank() == 0 else [])):
+    for view in until_stopped(iter(evenly_spaced(len(photos), min(max_eval or 2, 2)))):
         out = render_view(model, photos, view, config)
         truth, usable = truth_on_white(photos, photos.pixels_of(view), out.colour.device)
-        depth, specular = pictures.heat_map(out.nearness), out.specular + 0.5
-        rows.append([("truth", (truth * usable).view_as(out.colour)), ("render", out.colour), ("depth", depth)])
-        rows[-1] += [("diffuse", out.diffuse), ("specular", specular)]
+        row = {
+            "truth": (truth * usable).view_as(out.colour),
+            "render": out.colour,
+            "depth": pictures.heat_map(out.nearness),
+            "diffuse": out.diffuse,
+            "specular": out.specular + 0.5,
+        }
+        rows.append(list(row.items()))
     return pictures.grid(rows) if rows and not signals.received else None
 
 
@@ -562,11 +693,12 @@ def export_renders(
     """The test views, and a film of colour beside depth: an orbit, or a spiral if the photos face one way."""
     for view in ranks.my_share(evenly_spaced(len(photos), limit)):
         image = pictures.to_pillow(render_view(model, photos, view, config).colour)
-        pictures.save_picture(folder / f"{view:03d}_{file_name(Path(photos.photos[view].name).stem)}.png", image)
-    film = film_views(train_set, model.space, config.data.downscale)
+        name = file_name(Path(photos.photos[view].name).stem)
+        pictures.save_picture(folder / f"{view:03d}_{name}.png", image)
     if ranks.rank() == 0:
+        film = film_views(train_set, model.space, config.data.downscale)
         frames = [render_view(model, film, view, config) for view in range(len(film))]
-        depths = pictures.heat_map(torch.stack([frame.nearness for frame in frames]))
+        depths = pictures.heat_map(torch.stack([frame.nearness for frame in frames]))  # on one scale
         rows = [[("render", frame.colour), ("depth", depth)] for frame, depth in zip(frames, depths, strict=True)]
         pictures.save_animation(folder / "path.gif", [pictures.grid([row]) for row in rows])
     ranks.say(f"wrote the test views and path.gif to {folder}")
@@ -577,7 +709,8 @@ def export_renders(
 
 def parse_args() -> argparse.Namespace:
     usage = "%(prog)s [CONFIG [DATAPATH]] [flags] [section.key=value ...]"
-    parser = argparse.ArgumentParser(usage=usage, description=__doc__.splitlines()[0], allow_abbrev=False)
+    about = __doc__.splitlines()[0]
+    parser = argparse.ArgumentParser(usage=usage, description=about, epilog=list_keys(Config), allow_abbrev=False)
     add = parser.add_argument
     add("config", nargs="?", type=Path, default=CONFIGS / "nerf_demo.yaml", help="a YAML file (default: the demo's)")
     add("datapath", nargs="?", help="the data's folder; overrides data.path")
@@ -588,19 +721,22 @@ def parse_args() -> argparse.Namespace:
     add("--visnow", action="store_true", help="draw at start-up, then train")
     add("--test", action="store_true", help="evaluate on the test split, which never selects model_best.pt")
     add("--max-eval", type=int, metavar="N", help="evaluate at most N items")
-    add("--full-scale", action="store_true", help="evaluate whole items instead of samples of them")
+    add("--full-scale", action="store_true", help="evaluate all of each item instead of a sample")
     add("--eval-only", action="store_true", help="evaluate, print the scores as JSON and exit")
     add("--checkpoint", type=Path, metavar="FILE", help="weights to evaluate, export or start a new run from")
+    add("--partial", action="store_true", help="load the weights of --checkpoint that fit, and list the rest")
+    add("--print-config", action="store_true", help="print every config key with its value and meaning, and exit")
     add("--print-model", action="store_true", help="list the modules and the parameters' shapes")
     add("--wandb", action="store_true", help="mirror config, scalars and pictures to wandb")
     add("--rtpt", metavar="INITIALS", help="show time left and best score in the process title")
     add("--speed_test", type=int, nargs="?", const=1, metavar="N", help="time steps with the batch divided by N")
     add("--render", action="store_true", help="write the test views and an animation, and exit")
-    overrides, rest = split_overrides(sys.argv[1:])
+    overrides, rest = split_overrides(sys.argv[1:], parser)
     args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
     for flag, least in (("--seed", 0), ("--exit-after", 0), ("--max-eval", 1), ("--speed_test", 1)):
         value = getattr(args, flag[2:].replace("-", "_"))
         require(value is None or value >= least, f"{flag} must be at least {least}")
+    require(args.checkpoint or not args.partial, "--partial needs --checkpoint FILE")
     return args
 
 
@@ -631,162 +767,200 @@ def wrap_model(model: nn.Module, training: TrainingConfig, device: torch.device)
     """The model as training calls it. Evaluation and checkpoints use the bare one."""
     if ranks.world_size() > 1:
         model = DistributedDataParallel(model, broadcast_buffers=False)
-        if device.type == "cpu":
+        if device.type == "cpu":  # so that a resumed run gives the same bits
             model.register_comm_hook(None, ranks.mean_in_rank_order)
     return torch.compile(model) if training.compile else model
 
 
 def train_step(
-    model: Any, optimizer: Optimizer, scaler: GradScaler, config: Config, batch: Batch, it: int, mark: Callable
+    model: Any, optimizer: Optimizer, scaler: GradScaler, config: Config, batch: Any, it: int, end_phase: Callable
 ) -> dict[str, float] | None:
-    """One update. Returns the losses, or None if all ranks skipped it because one met a non-finite value."""
-    training, weights = config.training, list(model.parameters())
-    torch.manual_seed(seed_from(config.seed, "dropout", it, ranks.rank()))
+    """One update. Returns the losses, or None if all ranks skipped it because one met a non-finite value.
+
+    `end_phase` hears the name of each phase as it ends, so that `speed_test` can time it.
+    """
+    training = config.training
+    weights = list(model.parameters())
+    torch.manual_seed(seed_from(config.seed, "dropout", it, ranks.rank()))  # in case the model draws random numbers
     model.train()
+
     totals: dict[str, Tensor] = {}
     parts = micro_batches(batch, training.micro_batch_size)
     for number, (part, share) in enumerate(parts, 1):
-        with model.no_sync() if ranks.world_size() > 1 and number < len(parts) else nullcontext():
+        only_accumulate = ranks.world_size() > 1 and number < len(parts)  # ranks exchange gradients after the last
+        with model.no_sync() if only_accumulate else nullcontext():
             with autocast(training, weights[0].device):
                 output = model(part)
-            mark("forward")
+            end_phase("forward")
             losses = compute_loss(output, part, training)
-            mark("loss")
+            end_phase("loss")
             scaler.scale(losses["loss"] * share).backward()
-            mark("backward")
+            end_phase("backward")
         totals = {key: totals.get(key, 0) + loss.detach() * share for key, loss in losses.items()}
 
     scaler.unscale_(optimizer)
     totals["grad_norm"] = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-    values = dict(zip(totals, torch.stack(list(totals.values())).tolist(), strict=True))  # the step's one host sync
-    finite = not ranks.any_rank(not all(map(math.isfinite, values.values())))
-    if finite:
+    values = torch.stack(list(totals.values())).tolist()  # all in one transfer, as each makes the host wait for a GPU
+    skip = ranks.any_rank(not all(map(math.isfinite, values)))
+    if not skip:
         if training.grad_clip:
             nn.utils.clip_grads_with_norm_(weights, training.grad_clip, totals["grad_norm"])
         for group in optimizer.param_groups:
-            group["lr"] = get_lr(it, training) * group.get("lr_factor", 1)
+            group["lr"] = get_lr(it, training) * group.get("lr_factor", 1)  # a group may ask for one
         scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
-    mark("update")
-    return values if finite else None
+    end_phase("update")
+    return None if skip else dict(zip(totals, values, strict=True))
 
 
 def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, device: torch.device, folder: Path) -> None:
     """Time each phase of a step: with CUDA events on a GPU, which do not stall it, and else with the wall clock."""
-    marks: list[tuple[str, Any]] = []
+    on_gpu = device.type == "cuda"
+    steps: list[list[tuple[str, Any]]] = []  # in each, the phases and the moments at which they ended
 
-    def mark(phase: str) -> None:
-        if device.type == "cuda":
-            marks.append((phase, torch.cuda.Event(enable_timing=True)))
-            marks[-1][1].record()
-        else:
-            marks.append((phase, time.perf_counter()))
+    def end_phase(phase: str) -> None:
+        moment: Any = time.perf_counter()
+        if on_gpu:
+            moment = torch.cuda.Event(enable_timing=True)
+            moment.record()
+        steps[-1].append((phase, moment))
 
-    warm_up, starts = min(10, 1 + training.speed_test_steps // 4), []
-    mark("start")
+    def milliseconds(start: Any, end: Any) -> float:
+        return start.elapsed_time(end) if on_gpu else (end - start) * 1e3
+
+    warm_up = min(10, 1 + training.speed_test_steps // 4)
     for it in range(warm_up + training.speed_test_steps):
-        starts.append(len(marks) - 1)
+        steps.append([])
+        end_phase("start")
         batch = next(batches)
-        mark("data")
-        step(batch, it, mark)
-    if device.type == "cuda":
+        end_phase("data")
+        step(batch, it, end_phase)
+    if on_gpu:
         torch.cuda.synchronize()
-    elapsed = torch.cuda.Event.elapsed_time if device.type == "cuda" else lambda start, end: (end - start) * 1e3
-    laps = [(phase, elapsed(start, end)) for (_, start), (phase, end) in pairwise(marks)]
-    steps = [laps[first:last] for first, last in pairwise([*starts[warm_up:], len(laps)])]
-    report_speed(steps, training.batch_size, device, folder)
+    timed = [[(phase, milliseconds(start, end)) for (_, start), (phase, end) in pairwise(ends)] for ends in steps]
+    report_speed(timed[warm_up:], training.batch_size, device, folder)
 
 
 def due(it: int, every: int) -> bool:
+    """Whether a periodic duty falls on `it`. A period of 0 turns it off."""
     return every > 0 and it > 0 and it % every == 0
+
+
+def use_checkpoint(
+    model: Field, train_set: Photos, held_out: Photos, config: Config, args: argparse.Namespace, folder: Path
+) -> None:
+    """--render and --eval-only."""
+    stored = load_weights(model, args.checkpoint or folder / "model.pt", config, partial=args.partial)
+    warn_of_other_data(stored["data_files"], train_set.identities(), held_out.identities())
+    if args.render:
+        export_renders(model, train_set, held_out, config, args.max_eval, folder / "render")
+    if args.eval_only:
+        mean_colour = mean_colour_of(train_set, model.grid.table.device)
+        scores = evaluate(model, held_out, mean_colour, config, args.max_eval, args.full_scale)
+        split = "test" if args.test or args.render else "val"
+        ranks.say(json_row(stored["it"], stored["t"], split, scores))
 
 
 def main() -> None:
     args = parse_args()
     config = load_config(Config, args.config, args.overrides, args.datapath, args.seed)
-    training, split = config.training, "test" if args.test or args.render else "val"
-    folder = run_folder(args.config, args.outdir, None if args.checkpoint and args.render else args.seed)
+    if args.print_config:
+        print(describe_config(config))
+        return
+    training = config.training
+    split = "test" if args.test or args.render else "val"
+    omit_seed_folder = args.checkpoint and args.render  # seedN/ is for a run, and this only exports given weights
+    folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed)
     device = init_ddp()
     train_set, held_out, space = open_photos(config.data, split)
-    colours, usable = truth_on_white(train_set, spread_items(0, 2**18, 0, len(train_set.bytes)), device)
-    mean_colour = (colours * usable).sum(0) / usable.sum()
     torch.manual_seed(seed_from(config.seed, "weights"))
     model = Field(config.model, space.to(device))
     describe_model(model, args.print_model)
-
     if args.eval_only or args.render:
-        stored = load_weights(model, args.checkpoint or folder / "model.pt", config)
-        warn_of_other_data(stored["data_files"], train_set.marks(), held_out.marks())
-        if args.render:
-            export_renders(model, train_set, held_out, config, args.max_eval, folder / "render")
-        if args.eval_only:
-            scores = evaluate(model, held_out, mean_colour, config, args.max_eval, args.full_scale)
-            ranks.say(json_row(stored["it"], stored["t"], split, scores))
+        use_checkpoint(model, train_set, held_out, config, args, folder)
         return
 
     if args.speed_test:
-        training.batch_size = max(training.batch_size // args.speed_test // ranks.world_size(), 1) * ranks.world_size()
+        for_each_rank = max(training.batch_size // args.speed_test // ranks.world_size(), 1)
+        training.batch_size = for_each_rank * ranks.world_size()
     batch_at = partial(make_batch, train_set, config, ranks.my_slots(training.batch_size))
     optimizer = make_optimizer(model, training)
     scaler = GradScaler(device.type, enabled=autocast(training, device).fast_dtype == torch.float16)
     if args.speed_test:
         step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
-        speed_test(step, prefetch(batch_at, range(10**9), training.num_workers, device), training, device, folder)
+        batches = prefetch(batch_at, range(sys.maxsize), training.num_workers, device)
+        speed_test(step, batches, training, device, folder)  # on the first grid
         return
 
     require(args.full_scale or training.model_selection_metric != "ssim", "selecting by ssim needs --full-scale")
+    mean_colour = mean_colour_of(train_set, device)
+    files = train_set.identities()
 
-    run = Run(folder, Path(__file__).stem, config, train_set.marks(), model=model, optimizer=optimizer, scaler=scaler)
+    # If the folder holds a run, this restores its model, optimizer and scaler.
+    run = Run(folder, Path(__file__).stem, config, files, model=model, optimizer=optimizer, scaler=scaler)
     if args.checkpoint and not run.resumed:
-        run.trained_on = load_weights(model, args.checkpoint, config)["data_files"]
-    warn_of_other_data(run.trained_on, train_set.marks(), held_out.marks())
-    start, end = run.it, max(run.it, training.max_it if args.exit_after is None else args.exit_after)
+        run.trained_on = load_weights(model, args.checkpoint, config, partial=args.partial)["data_files"]
+    warn_of_other_data(run.trained_on, files, held_out.identities())
+    start = run.it
+    end = max(start, training.max_it if args.exit_after is None else args.exit_after)
     log = Log(run, end)
-    if start == end and log.has_scores(split) and log.has_pictures() and not (args.evalnow or args.visnow):
-        ranks.say(f"{folder} has finished; raise training.max_it to go on, or add --eval-only")
+    has_finished = start == end and log.has_scores(split) and log.has_pictures()
+    if has_finished and not (args.evalnow or args.visnow):
+        ranks.say(f"{folder} has finished; raise training.max_it or --exit-after to go on, or add --eval-only")
         return
     step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
     batches = prefetch(batch_at, range(start, end), training.num_workers, device)
     log.begin(args.wandb, args.rtpt)
     signals.catch_stop_signals()
 
-    for it in range(start, end + 1):  # the first pass trains nothing: it does what a stopped job left undone
-        first, last = it == start, it == end
-        if not first:
+    # `it` counts finished updates. The first pass makes none: it only does the duties that a stopped job left undone.
+    for it in range(start, end + 1):
+        if it > start:
             began = time.perf_counter()
             batch = next(batches)
             loaded = time.perf_counter()
-            if run.it in training.refine_at:
-                if not refine(model, optimizer, train_set, config, run.it):
+            if it - 1 in training.refine_at:
+                is_refined = refine(model, optimizer, train_set, config, it - 1)
+                if not is_refined:  # a stop signal came
                     run.save(final=True)
                     break
+                # The grid's table is a new parameter, which DDP must be told of.
                 step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
-            losses = step(batch, run.it, mark=lambda phase: None)
+            losses = step(batch, it - 1, lambda phase: None)
             run.count_step(time.perf_counter() - began, skipped=losses is None)
             log.step(losses, data_time=loaded - began, compute_time=time.perf_counter() - loaded)
-        stop = signals.stop_requested()
+
+        # `has_scores` and `has_pictures` say whether an earlier job has done that duty for this very `it`.
+        last = it == end
         validate = (last or due(it, training.validate_every)) and not log.has_scores(split)
+        validate |= args.evalnow and it == start
         draw = (last or due(it, training.visualize_every)) and not log.has_pictures()
-        validate, draw = validate or (first and args.evalnow), draw or (first and args.visnow)
+        draw |= args.visnow and it == start
         backup = due(it, training.backup_every)
+        stop = signals.stop_requested()
 
         if last or due(it, training.print_every):
-            log.training(epoch=it * training.batch_size / len(train_set.bytes), lr=get_lr(max(it - 1, 0), training))
-        if stop or validate or draw or backup or due(it, training.checkpoint_every):
+            log.training(epoch=it * training.batch_size / train_set.pixel_count, lr=get_lr(max(it - 1, 0), training))
+        if stop or last or validate or draw or backup or due(it, training.checkpoint_every):
             run.save(backup, final=stop or last)  # first, so that a death during the evaluation loses nothing
         if validate and not stop:
             scores = evaluate(model, held_out, mean_colour, config, args.max_eval, args.full_scale)
-            if not (stop := signals.stop_requested()):
+            stop = signals.stop_requested()  # then the evaluation was cut short, and the resume does it
+            if not stop:
                 run.save_if_best(scores if split == "val" else {}, args.max_eval)
                 log.scores(split, scores)
         if draw and not stop:
             log.picture(split, visualize(model, held_out, config, args.max_eval))
             log.picture("train", visualize(model, train_set, config, args.max_eval))
-        if stop or ((validate or draw) and signals.stop_requested()):
+            stop = signals.stop_requested()
+        if stop:
             break
     log.close()
 
+
+# Programs that import this script may still call `end_phase` by its released name, `mark`. A copy can drop this.
+keep_released_names(globals(), end_phase="mark")
 
 if __name__ == "__main__":
     run_main(main)

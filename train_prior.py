@@ -1,7 +1,7 @@
 """Train a hierarchical VAE over point clouds, then diffusion priors over its latents (Zeng et al. 2022, "LION").
 
     python train_prior.py                                       the demo: built-in shapes, two minutes on 2 cores
-    python train_prior.py configs/prior_cpu.yaml SHAPES         a laptop: both stages in about 30 minutes
+    python train_prior.py configs/prior_cpu.yaml SHAPES         a laptop: 256 points
     torchrun train_prior.py configs/prior.yaml SHAPES --wandb   2048 points, on GPUs
     python train_prior.py CONFIG --sample 100
     python train_prior.py CONFIG model.prior.condition=class --sample 8 --condition chair
@@ -11,15 +11,17 @@ The VAE gives a cloud one global latent, and each of its points a latent point. 
 Then one prior learns the global latents, and another the latent points, given the global one.
 
 With `model.vae_checkpoint`, the priors make textured meshes on train_vae.py's latents instead (Chen et al. 2024,
-"3DTopia-XL"). A token is then a primitive: its position and size, which the first prior makes, and its latent, which
-the second makes. That paper denoises them at once.
+"3DTopia-XL"). A mesh is then a set of primitives: small cubes that hold signed distance and paint. A token is one
+primitive's place (position and size), which the first prior makes, and its latent, which the second makes; that paper
+denoises both together. In the code, the places stand where the global latent would, and the latents where the latent
+points would.
 
 Departures from LION:
 - The networks are set transformers, in place of point-voxel convolutions.
 - Time is a continuous angle, which is the cosine schedule, and the priors predict velocity, in place of 1000 steps of
   a linear schedule and noise. Training times are log-normal in the noise level, in place of uniform.
 - The global latent must also draw the cloud's outline alone. Else the latent points carry everything, and it is noise.
-- The global latent's mean lies on a sphere, so its numbers have unit variance however small its KL weight.
+- The global latent's mean lies on a sphere, so its mean square is 1, and its KL acts only on the deviation.
 - Each KL is a mean over its own numbers and has its own weight, which does not depend on the batch size.
 - The priors' moving average has a ramp. The optimizer may be Muon.
 - A VAE that trains on beside the priors keeps its own loss, and gets no gradient from them.
@@ -41,7 +43,6 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
-from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -53,31 +54,41 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from common.core import ranks, signals
-from common.core.checkpoint import check_format, load_state, load_weights, peek, read_torch_file
-from common.core.config import CONFIGS, load_config, split_overrides
+from common.core.checkpoint import load_weights, peek
+from common.core.config import (
+    CONFIGS,
+    Count,
+    Fraction,
+    Free,
+    Positive,
+    Weight,
+    Whole,
+    load_config,
+    split_overrides,
+)
+from common.core.config_help import describe_config, list_keys
 from common.core.cpu import tune_cpu
 from common.core.errors import require, run_main
 from common.core.loader import micro_batches, prefetch, to_device, until_stopped
 from common.core.order import evenly_spaced, item_at, random_for, random_subset, seed_from
-from common.core.schema import Count, Fraction, Free, Positive, Weight, Whole, convert
-from common.data.cloud_points import draw_points, measure, rescaled
-from common.data.cloud_sets import Cloud, built_in_clouds, folder_clouds
+from common.core.released import keep_released_names
+from common.data.cloud_sets import Cloud, built_in_clouds, draw_points, folder_clouds, measure, rescaled
+from common.data.prepared import check_splits
 from common.evaluation import pictures, primitive_pictures
-from common.evaluation.cloud_judge import Judge
-from common.evaluation.cloud_metrics import chamfer
+from common.evaluation.cloud_metrics import SampleScorer, chamfer
 from common.evaluation.cloud_pictures import sheet
 from common.formats.clouds import write_samples
 from common.geometry.primitives import Primitives
-from common.methods import condition_config, conditions, primitive_latents
+from common.methods import primitive_latents
+from common.methods.conditions import ByVoxels, complete, kind_of, read_condition
 from common.methods.penalty import weight_penalty
-from common.nn.adamax import Adamax
-from common.nn.muon import Muon
 from common.nn.ode import solve_to_zero
+from common.nn.optimizers import Adamax, Muon
 from common.training.log import Log, describe_model, json_row
-from common.training.run import Run
-from common.training.run_folder import run_folder
+from common.training.run import Run, run_folder
 from common.training.speed import report_speed
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
@@ -85,35 +96,35 @@ from common.training.speed import report_speed
 
 @dataclass
 class DataConfig:
-    dataset: Literal["shapes", "demo"] = "shapes"
-    path: Free[str | None] = None
+    dataset: Literal["shapes", "demo"] = "shapes"  # demo is built in
+    path: Free[str | None] = None  # the data's folder; DATAPATH overrides it
     cache_dir: Free[str] = "runs/cache"  # for clouds that are not .npy files; runs may share it
     categories: tuple[str, ...] = ()  # folders' names, or ShapeNet's for them; none means all
     num_points: Free[Count] = 2048  # drawn afresh from a cloud at each use
     rescale: bool = False  # centre each shape and make its longest side 1, for files of unrelated sizes
     up: Free[Literal["x", "y", "z"]] = "y"  # in pictures
     eval_shapes: Free[Count] = 1000  # that evaluation takes at most, unless --full-scale
-    demo_shapes: Count = 512
+    demo_shapes: Count = 512  # demo: how many to train on
 
 
 @dataclass
 class VAEConfig:
-    global_size: Count = 128
+    global_size: Count = 128  # numbers in the global latent
     point_features: Whole = 1  # of a latent point, after its position
     global_width: Count = 256  # of the global latent's encoder
     global_blocks: Count = 4
     width: Count = 128  # of the latent points' encoder, and of the decoder
     blocks: Count = 4
-    outline_points: Count = 512
+    outline_points: Count = 512  # that the global latent must draw alone
 
 
 @dataclass
 class PriorConfig:
-    global_width: Count = 512  # with primitives, of the prior over their places
+    global_width: Count = 512  # of the first prior: over global latents, or over the primitives' places
     global_blocks: Count = 8
     width: Count = 384  # of the latent points' prior
     blocks: Count = 12
-    condition: Literal["none", "class", "voxels", "embedding"] = "none"
+    condition: Literal["none", "class", "voxels", "embedding"] = "none"  # what the priors are told of each shape
     code_size: Count = 64  # into which a condition is read
     voxels: Count = 16  # along the grid's side
     classes: tuple[str, ...] = ()  # this key and the next three are found in the data, unless they are set
@@ -126,27 +137,27 @@ class PriorConfig:
 class PrimitivesConfig:
     """A new run copies these from `model.vae_checkpoint`."""
 
-    count: Whole = 0
-    latent_size: Whole = 0
+    count: Whole = 0  # primitives of a shape
+    latent_size: Whole = 0  # numbers in a primitive's latent
     vae: str | None = None  # its config, as JSON
 
 
 @dataclass
 class SamplerConfig:
     method: Free[Literal["ancestral", "ddim", "ode"]] = "ode"
-    ancestral_steps: Free[Count] = 1000
+    ancestral_steps: Free[Count] = 1000  # ancestral
     steps: Free[Count] = 100  # ddim
     spacing: Free[Literal["uniform", "quadratic"]] = "quadratic"  # ddim; quadratic steps crowd at low noise
     kappa: Free[Weight] = 1.0  # ddim: 0 adds no noise on the way, and 1 as much as the ancestral sampler
     tolerance: Free[Positive] = 1e-3  # ode
-    temperature: Free[Weight] = 1.0
+    temperature: Free[Weight] = 1.0  # scales all the noise that a sampler draws
     guidance: Free[Weight] = 1.0  # classifier-free: 0 ignores the condition, and above 1 exaggerates it
     batch_size: Free[Count] = 32  # samples in one pass of one rank
 
 
 @dataclass
 class ModelConfig:
-    head_width: Count = 32
+    head_width: Count = 32  # channels of an attention head
     octaves: Whole = 5  # of the Fourier features of a position
     vae: VAEConfig = field(default_factory=VAEConfig)
     vae_checkpoint: Free[str | None] = None  # a model.pt of train_vae.py, which takes the place of `vae`
@@ -159,74 +170,80 @@ class ModelConfig:
 class TrainingConfig:
     batch_size: Count = 128  # clouds, over all ranks
     micro_batch_size: Count | None = None  # clouds in one forward pass of one rank; gradients are accumulated
-    max_it: Count = 500_000  # of both stages together
-    optimizer: Literal["adam", "adamax", "muon"] = "adam"
+    max_it: Count = 500_000  # updates of both stages together
+    optimizer: Literal["adam", "adamax", "muon"] = "adam"  # muon takes the hidden matrices, and leaves the rest to Adam
     betas: tuple[Fraction, Fraction] = (0.9, 0.99)
     weight_decay: Weight = 0.0  # of hidden matrices
     penalty_weight: Weight = 0.0  # of each layer's largest singular value and each norm's largest gain
     grad_clip: Weight = 1.0  # largest gradient norm; 0 turns it off
 
-    vae_steps: Whole = 100_000  # stage one
-    vae_lr: Positive = 5e-4
+    vae_steps: Whole = 100_000  # updates of stage one, which trains the VAE
+    vae_lr: Positive = 5e-4  # this and the next four are stage one's lr, lr_warmup and so on
     vae_lr_warmup: Whole = 1000
     vae_decay_it: Count = 100_000
     vae_decay_rate: Positive = 0.1
     vae_cosine_steps: Whole = 0
-    global_kl_weight: Weight = 0.01
-    points_kl_weight: Weight = 0.005
+    global_kl_weight: Weight = 0.01  # of the global latent's KL, as a mean over its numbers
+    points_kl_weight: Weight = 0.005  # of the latent points'
     kl_ramp_steps: Whole = 50_000  # over which both weights rise from 0
-    outline_weight: Weight = 1.0
-    vae_selection_metric: Literal["loss", "chamfer", "l1"] = "loss"
+    outline_weight: Weight = 1.0  # of the distance between the global latent's outline and the cloud
+    vae_selection_metric: Literal["loss", "chamfer", "l1"] = "loss"  # selects model_best.pt in stage one
 
-    lr: Positive = 2e-4  # stage two, whose steps count from the join
-    lr_warmup: Whole = 1000
-    decay_it: Count = 400_000
+    lr: Positive = 2e-4  # the peak rate of stage two, whose updates count from its own start
+    lr_warmup: Whole = 1000  # updates over which the rate rises from 0
+    decay_it: Count = 400_000  # the rate then falls by the factor decay_rate in every so many updates
     decay_rate: Positive = 0.1
     cosine_steps: Whole = 0  # above 0, a cosine of this length replaces the exponential decay
     lr_floor: Fraction = 0.0  # where either stage's cosine ends, as a share of its rate
     joint_vae_lr: Weight = 0.0  # above 0, the VAE trains on, at this peak rate
-    ema_decay: Fraction = 0.9999
-    global_draws: Count = 8  # of time and noise for each global latent, whose prior is cheap
+    ema_decay: Fraction = 0.9999  # of the priors' moving average, which samples
+    global_draws: Count = 8  # clouds: of time and noise for each global latent, whose prior is cheap
     global_log_noise: tuple[float, Positive] = (0.0, 1.2)  # mean and deviation of log(noise / signal)
-    points_log_noise: tuple[float, Positive] = (-1.2, 1.3)
+    points_log_noise: tuple[float, Positive] = (-1.2, 1.3)  # the same for the latent points
     condition_drop: Fraction = 0.1  # the share of shapes that train without their condition
     distances: tuple[Literal["emd", "emd_sq"], ...] = ()  # for more scores beside Chamfer's
     eval_draws: Count = 1  # of samples, whose scores are averaged
-    model_selection_metric: Literal["1nna", "mmd", "cov", "points_denoising"] = "1nna"
+    model_selection_metric: Literal["1nna", "mmd", "cov", "points_denoising"] = (
+        "1nna"  # selects model_best.pt in stage two
+    )
     model_selection_mode: Literal["maximize", "minimize"] = "minimize"
 
-    mixed_prec: bool = True
-    compile: bool = False
-    num_workers: Whole = 4
-    print_every: Whole = 100
+    mixed_prec: bool = True  # bf16 on a GPU, or fp16 if it lacks that; nothing on a CPU
+    compile: bool = False  # torch.compile the model for training
+    num_workers: Whole = 4  # loader processes of each rank
+    print_every: Whole = 100  # updates between log lines; for this and the next four, 0 means not periodically
     validate_every: Whole = 25_000
     visualize_every: Whole = 25_000
-    checkpoint_every: Whole = 1000
-    backup_every: Whole = 25_000
+    checkpoint_every: Whole = 1000  # model.pt
+    backup_every: Whole = 25_000  # model_<it>.pt
     keep_backups: Whole = 0  # 0 keeps all
-    picture_size: Count = 192
-    speed_test_steps: Count = 100
+    picture_size: Count = 192  # in pixels
+    speed_test_steps: Count = 100  # that --speed_test times
 
 
 @dataclass
 class Config:
-    seed: Whole = 0
+    seed: Whole = 0  # of the weights, the data's order and all noise
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     training: TrainingConfig = field(default_factory=TrainingConfig)
 
     def __post_init__(self) -> None:
-        model, training = self.model, self.training
-        widths = {"vae.global_width": model.vae.global_width, "vae.width": model.vae.width}
-        widths = {"prior.global_width": model.prior.global_width} if model.vae_checkpoint else widths
-        for key, width in (widths | {"prior.width": model.prior.width}).items():
+        model = self.model
+        training = self.training
+        widths = {"vae.global_width": model.vae.global_width, "vae.width": model.vae.width}  # of networks with heads
+        if model.vae_checkpoint:
+            widths = {"prior.global_width": model.prior.global_width}
+        widths["prior.width"] = model.prior.width
+        for key, width in widths.items():
             require(width % model.head_width == 0, f"model.{key} must be a multiple of model.head_width")
         if model.vae_checkpoint:
             for key in ("vae_steps", "joint_vae_lr"):
                 require(not getattr(training, key), f"training.{key} must be 0, as model.vae_checkpoint brings the VAE")
             require(model.prior.condition != "voxels", "model.prior.condition=voxels is for point clouds only")
-        is_idle = self.data.dataset == "demo" and self.data.path
-        require(not is_idle, f"data.dataset is demo, which reads no files, yet the data path is {self.data.path}")
+        if self.data.dataset == "demo":
+            path = self.data.path
+            require(not path, f"data.dataset is demo, which reads no files, yet the data path is {path}")
         can_guide = training.condition_drop or model.sampler.guidance == 1
         require(can_guide, "model.sampler.guidance must be 1 if training.condition_drop is 0")
         require(model.prior.voxels <= 64, "model.prior.voxels must be at most 64")
@@ -241,47 +258,60 @@ class Config:
 
 
 class Latents(NamedTuple):
-    whole: Tensor  # [B, 1, G], the global latent; or [B, P, 4], the primitives' positions and sizes
-    points: Tensor  # [B, P, C]
+    """A value for each level of the hierarchy: latents, or their noise, times or errors."""
+
+    global_latent: Tensor  # [B, 1, G]; for primitives, their positions and sizes [B, P, 4]
+    points: Tensor  # [B, P, C]: the latent points; for primitives, their latents
 
 
 class Batch(NamedTuple):
     points: Tensor  # [B, P, 3], in the data's coordinates; or primitives' tokens [B, P, 4 + C]
-    posterior_noise: Latents
-    noise: Latents  # for the priors; the global one is [B, draws, G]
+    posterior_noise: Latents  # to draw from the VAE's posteriors; for primitives, to jitter their places
+    noise: Latents  # for the priors; a cloud's global one is [B, draws, G]
     angles: Latents  # the priors' times: [B, draws, 1] and [B, 1, 1]
-    it: int
-    condition: Tensor | None = None  # [B, K + 1]; the last number is 1, or else all are 0 and say nothing
+    it: int  # for the KL's ramp
+    condition: Tensor | None = None  # [B, K + 1]: K numbers and a 1, or all 0 where the condition is dropped
 
 
 def open_shapes(data: DataConfig) -> dict[str, list[Cloud]]:
+    """The train, val and test split, as point clouds."""
     if data.dataset == "demo":
         shapes = built_in_clouds(data.demo_shapes, data.categories)
     else:
         shapes = folder_clouds(data.path, data.cache_dir, data.categories)
-    return {split: list(map(rescaled, clouds)) for split, clouds in shapes.items()} if data.rescale else shapes
+    if data.rescale:
+        shapes = {split: [rescaled(cloud) for cloud in clouds] for split, clouds in shapes.items()}
+    return shapes
 
 
 def open_meshes(config: Config, vae: "PrimitiveVAE") -> dict[str, list[Cloud]]:
+    """The same for meshes. Each has the VAE's tokens to train on, and points on its surface to score by."""
     count = config.model.primitives.count
     return primitive_latents.encoded_shapes(config.data, count, vae.encode, vae.state_dict())
 
 
 def conditions_of(clouds: Sequence[Cloud], config: Config) -> Tensor | None:
-    kind = condition_config.kind_of(config.model.prior)
-    return F.pad(torch.from_numpy(np.stack([*map(kind.of, clouds)])), (0, 1), value=1) if kind and clouds else None
+    """The clouds' own conditions [B, K + 1], if the model takes any."""
+    kind = kind_of(config.model.prior)
+    if not kind or not clouds:
+        return None
+    vectors = np.stack([kind.of(cloud) for cloud in clouds])
+    return F.pad(torch.from_numpy(vectors), (0, 1), value=1)
 
 
-def draw_tokens(cloud: Cloud, config: Config, rng: np.random.Generator, whole: bool = False) -> Tensor:
+def draw_tokens(cloud: Cloud, config: Config, rng: np.random.Generator, all_points: bool = False) -> Tensor:
+    """[1, P, C]: a mesh's tokens, or random points of a cloud. `all_points` gives as many such pieces as it takes."""
     if config.model.vae_checkpoint:
         return torch.from_numpy(cloud.tokens())[None]
-    return draw_points(cloud, config.data.num_points, rng, whole)
+    return draw_points(cloud, config.data.num_points, rng, all_points)
 
 
 def latent_shapes(config: Config) -> tuple[tuple[int, int], tuple[int, int]]:
-    vae, primitives = config.model.vae, config.model.primitives
+    """The tokens and channels of one shape's `Latents`."""
     if config.model.vae_checkpoint:
+        primitives = config.model.primitives
         return (primitives.count, 4), (primitives.count, primitives.latent_size)
+    vae = config.model.vae
     return (1, vae.global_size), (config.data.num_points, 3 + vae.point_features)
 
 
@@ -290,25 +320,36 @@ def normal(rngs: Sequence[np.random.Generator], *shape: int) -> Tensor:
     return torch.from_numpy(np.stack([rng.standard_normal(shape, np.float32) for rng in rngs]))
 
 
+def draw_angles(rngs: Sequence[np.random.Generator], count: int, log_noise: tuple[float, float]) -> Tensor:
+    """Times [B, count, 1] at which log(noise / signal) is normal. That ratio is the angle's tangent."""
+    mean, deviation = log_noise
+    return (mean + deviation * normal(rngs, count, 1)).exp().atan()
+
+
 def add_noise(points: Tensor, config: Config, rngs: Sequence[np.random.Generator], it: int) -> Batch:
-    training, (whole, each) = config.training, latent_shapes(config)
+    """A batch of the points with all the random numbers that a step needs, so that the model draws none."""
+    training = config.training
+    global_shape, points_shape = latent_shapes(config)
+    global_tokens, global_channels = global_shape
     draws = 1 if config.model.vae_checkpoint else training.global_draws
-    posterior_noise, noise = (Latents(normal(rngs, n * whole[0], whole[1]), normal(rngs, *each)) for n in (1, draws))
-    angles = (
-        (mean + deviation * normal(rngs, count, 1)).exp().atan()
-        for count, (mean, deviation) in ((draws, training.global_log_noise), (1, training.points_log_noise))
-    )
-    return Batch(points, posterior_noise, noise, Latents(*angles), it)
+    posterior_noise = Latents(normal(rngs, *global_shape), normal(rngs, *points_shape))
+    noise = Latents(normal(rngs, draws * global_tokens, global_channels), normal(rngs, *points_shape))
+    global_angles = draw_angles(rngs, draws, training.global_log_noise)
+    points_angles = draw_angles(rngs, 1, training.points_log_noise)
+    return Batch(points, posterior_noise, noise, Latents(global_angles, points_angles), it)
 
 
 def make_batch(clouds: Sequence[Cloud], config: Config, slots: range, it: int) -> Batch:
-    """One rank's part of batch `it`."""
-    items = [item_at(it * config.training.batch_size + slot, config.seed, (len(clouds),)) for slot in slots]
+    """One rank's part of batch `it`. Each shape depends only on the seed and its place in the stream."""
+    first = it * config.training.batch_size
+    chosen = [clouds[item_at(first + slot, config.seed, (len(clouds),))] for slot in slots]
     rngs = [random_for(config.seed, "train", it, slot) for slot in slots]
-    points = [draw_tokens(clouds[item], config, rng) for item, rng in zip(items, rngs, strict=True)]
+    points = [draw_tokens(cloud, config, rng) for cloud, rng in zip(chosen, rngs, strict=True)]
     batch = add_noise(torch.cat(points), config, rngs, it)
-    if (condition := conditions_of([clouds[item] for item in items], config)) is not None:
-        condition *= torch.tensor([[rng.random() >= config.training.condition_drop] for rng in rngs])
+    condition = conditions_of(chosen, config)
+    if condition is not None:
+        is_kept = torch.tensor([rng.random() >= config.training.condition_drop for rng in rngs])
+        condition *= is_kept[:, None]
     return batch._replace(condition=condition)
 
 
@@ -322,6 +363,7 @@ def zeroed(layer: nn.Module) -> nn.Module:
 
 
 def waves(values: Tensor, frequencies: Tensor) -> Tensor:
+    """Fourier features: a sine and a cosine of each value at each frequency."""
     phases = (values[..., None] * frequencies).flatten(-2)
     return torch.cat([phases.sin(), phases.cos()], -1)
 
@@ -330,7 +372,8 @@ class Attention(nn.Module):
     def __init__(self, width: int, head_width: int) -> None:
         super().__init__()
         self.head_width = head_width
-        self.to_qkv, self.to_out = nn.Linear(width, 3 * width), zeroed(nn.Linear(width, width))
+        self.to_qkv = nn.Linear(width, 3 * width)
+        self.to_out = zeroed(nn.Linear(width, width))
 
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.to_qkv(x).unflatten(2, (3, -1, self.head_width)).unbind(2)  # each [B, N, heads, d]
@@ -343,7 +386,8 @@ class Residual(nn.Module):
 
     def __init__(self, width: int, inner: nn.Module, has_context: bool) -> None:
         super().__init__()
-        self.norm, self.inner = nn.LayerNorm(width), inner
+        self.norm = nn.LayerNorm(width)
+        self.inner = inner
         self.modulation = zeroed(nn.Linear(width, 2 * width)) if has_context else None
 
     def forward(self, x: Tensor, context: Tensor | None) -> Tensor:
@@ -361,7 +405,8 @@ def mlp(fan_in: int, hidden: int, fan_out: int) -> nn.Sequential:
 class Network(nn.Module):
     """Tokens [B, N, fan_in] to [B, N, fan_out], given a context [B, 1 or N, context_size].
 
-    With a `config` the tokens are a set of points, with their positions first. Without one, each stands alone.
+    With a `config` it is a transformer over a set of points, whose first three channels are their positions. Without
+    one it is a residual MLP, and each token stands alone. A `context_size` of 0 means no context.
     """
 
     frequencies: Tensor
@@ -370,14 +415,15 @@ class Network(nn.Module):
         self, fan_in: int, fan_out: int, width: int, blocks: int, context_size: int, config: ModelConfig | None
     ) -> None:
         super().__init__()
-        self.register_buffer("frequencies", 2.0 ** torch.arange(config.octaves if config else 0), persistent=False)
-        self.embed = nn.Linear(fan_in + 6 * len(self.frequencies), width)
+        octaves = config.octaves if config else 0
+        self.register_buffer("frequencies", 2.0 ** torch.arange(octaves), persistent=False)
+        self.embed = nn.Linear(fan_in + 2 * 3 * octaves, width)  # with the position's Fourier features
         self.context = nn.Sequential(*mlp(context_size, 2 * width, width), nn.SiLU()) if context_size else None
         self.layers = nn.ModuleList()
         for _ in range(blocks):
-            inners = [Attention(width, config.head_width)] if config else []
+            inners: list[nn.Module] = [Attention(width, config.head_width)] if config else []
             feed_forward = mlp(width, 2 * width, width)
-            zeroed(feed_forward[-1])
+            zeroed(feed_forward[-1])  # so that each block starts as the identity
             self.layers.extend(Residual(width, inner, context_size > 0) for inner in (*inners, feed_forward))
         self.out = nn.Linear(width, fan_out)
 
@@ -386,11 +432,15 @@ class Network(nn.Module):
         context = self.context(context) if self.context else None
         for layer in self.layers:
             x = layer(x, context)
-        with torch.autocast(x.device.type, enabled=False):  # half precision is too coarse for positions
+        with torch.autocast(x.device.type, enabled=False):  # half precision would put the output's positions on a grid
             return self.out(x)
 
 
-# ---- The VAE, the priors and their losses ----------------------------------------------------------------------------
+# ---- The VAEs --------------------------------------------------------------------------------------------------------
+
+SKIP_WEIGHT = 0.01  # LION's: a network's output counts this much beside the points that bypass it
+GLOBAL_LOG_DEVIATION = -2  # where the posteriors start
+POINTS_LOG_DEVIATION = -6
 
 
 class Posterior(NamedTuple):
@@ -410,70 +460,83 @@ class VAE(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        vae, channels, wide = config.vae, 3 + config.vae.point_features, 4 * config.vae.global_width
-        self.global_encoder = Network(3, 2 * vae.global_width, vae.global_width, vae.global_blocks, 0, config)
-        self.global_head = nn.Sequential(nn.LayerNorm(wide), *mlp(wide, wide, 2 * vae.global_size))
+        vae = config.vae
+        channels = 3 + vae.point_features  # of a latent point
+        features = 2 * vae.global_width  # of each point, which are then pooled in two ways
+        pooled = 2 * features
+        self.global_encoder = Network(3, features, vae.global_width, vae.global_blocks, context_size=0, config=config)
+        self.global_head = nn.Sequential(nn.LayerNorm(pooled), *mlp(pooled, pooled, 2 * vae.global_size))
         self.points_encoder = Network(3, 2 * channels, vae.width, vae.blocks, vae.global_size, config)
         self.decoder = Network(channels, 3, vae.width, vae.blocks, vae.global_size, config)
-        self.outline = Network(vae.global_size, 3 * vae.outline_points, wide, 1, 0, None)
+        self.outline = Network(vae.global_size, 3 * vae.outline_points, pooled, blocks=1, context_size=0, config=None)
 
     def encode(self, points: Tensor, noise: Latents) -> tuple[Latents, list[Posterior]]:
-        """Latents of normalised points, and the posteriors that they were drawn from."""
+        """Latents of normalised points, and the two posteriors that they were drawn from."""
         features = self.global_encoder(points)
-        mean, log_deviation = self.global_head(torch.cat([features.amax(1), features.mean(1)], 1)).float().chunk(2, 1)
+        pooled = torch.cat([features.amax(1), features.mean(1)], 1)
+        mean, log_deviation = self.global_head(pooled).float().chunk(2, 1)
         mean = F.normalize(mean, dim=1) * math.sqrt(mean.shape[1])  # the scale that the prior's noise is made for
-        first = Posterior(mean[:, None], log_deviation[:, None] - 2)
-        whole = first.draw(noise.whole)
-        change, log_deviation = self.points_encoder(points, whole).chunk(2, 2)
-        second = Posterior(F.pad(points, (0, change.shape[2] - 3)) + 0.01 * change, log_deviation - 6)
-        return Latents(whole, second.draw(noise.points)), [first, second]
+        global_posterior = Posterior(mean[:, None], log_deviation[:, None] + GLOBAL_LOG_DEVIATION)
+        global_latent = global_posterior.draw(noise.global_latent)
+
+        change, log_deviation = self.points_encoder(points, global_latent).chunk(2, 2)
+        bypass = F.pad(points, (0, change.shape[2] - 3))  # with features of 0
+        points_posterior = Posterior(bypass + SKIP_WEIGHT * change, log_deviation + POINTS_LOG_DEVIATION)
+        latent_points = points_posterior.draw(noise.points)
+        return Latents(global_latent, latent_points), [global_posterior, points_posterior]
 
     def decode(self, latents: Latents) -> Tensor:
-        return latents.points[..., :3] + 0.01 * self.decoder(latents.points, latents.whole)
+        return latents.points[..., :3] + SKIP_WEIGHT * self.decoder(latents.points, latents.global_latent)
 
-    def draw_outline(self, whole: Tensor) -> Tensor:
-        return self.outline(whole).view(len(whole), -1, 3)
+    def draw_outline(self, global_latent: Tensor) -> Tensor:
+        """A rough cloud from the global latent alone. It serves only the loss, which makes that latent informative."""
+        return self.outline(global_latent).view(len(global_latent), -1, 3)
 
 
 class PrimitiveVAE(nn.Module):
     """train_vae.py's VAE, between primitives and tokens [P, C]: a cube's centre, its half-width, then its latent."""
 
+    chunk = 256  # patches in one pass
+
     def __init__(self, config: ModelConfig, earlier: dict[str, Any]) -> None:
-        """Takes the copy in an `earlier` checkpoint of this script, or else `model.vae_checkpoint`'s."""
+        """Takes the copy in an `earlier` checkpoint of this script, or else `model.vae_checkpoint`'s.
+
+        It describes that VAE in `config.primitives`.
+        """
         super().__init__()
-        import train_vae
+        import train_vae  # for a VAE from a changed copy of that script: import train_mine as train_vae
 
         path = Path(config.vae_checkpoint or "").expanduser()
-        if kept := earlier.get("config", {}).get("model", {}).get("primitives", {}).get("vae"):
-            ranks.say(f"the priors' checkpoint holds their VAE, so {path} is not read")
-            stored = json.loads(kept)
-            weights = {k.removeprefix("vae.network."): v for k, v in earlier["model"].items() if k.startswith("vae.")}
-        else:
-            require(path.is_file(), f"model.vae_checkpoint is {path}, which is no file; train_vae.py writes one")
-            check_format(checkpoint := read_torch_file(path), path)
-            stored, weights = checkpoint["config"], checkpoint["model"]
-            require("num_prims" in stored["data"], f"model.vae_checkpoint is {path}, which train_vae.py did not write")
-        stored = {"data": {key: stored["data"][key] for key in ("num_prims", "incl_srt")}, "model": stored["model"]}
-        theirs = convert(train_vae.Config, stored)
-        self.network, self.grid = train_vae.VAE(theirs), (-1, *[train_vae.LATENT_SIDE] * 3)
-        self.to_patches = partial(train_vae.normalise, incl_srt=theirs.data.incl_srt)
+        stored = primitive_latents.find_vae(path, earlier)
+        self.network, vae_config = primitive_latents.rebuild_vae(stored, train_vae, path)
+        self.to_patches = partial(train_vae.normalise, incl_srt=vae_config.data.incl_srt)
         self.from_patches = train_vae.denormalise
-        load_state(self.network.requires_grad_(False), weights, path)
-        latent_size = theirs.model.latent_channels * train_vae.LATENT_SIDE**3
-        config.primitives = PrimitivesConfig(theirs.data.num_prims, latent_size, json.dumps(stored))
+        side = train_vae.LATENT_SIDE
+        self.grid = (vae_config.model.latent_channels, side, side, side)  # the shape of one latent
+        config.primitives = PrimitivesConfig(vae_config.data.num_prims, math.prod(self.grid), json.dumps(stored.config))
 
     def encode(self, primitives: Primitives) -> Tensor:
         primitives = to_device(primitives, next(self.parameters()).device)
-        latents = torch.cat([self.network.encode(part)[0] for part in self.to_patches(primitives).split(256)])
-        return torch.cat([primitives.srt.roll(-1, 1), latents.flatten(1)], 1)
+        means = [self.network.encode(patches)[0] for patches in self.to_patches(primitives).split(self.chunk)]
+        places = primitives.srt.roll(-1, 1)  # `srt` has the half-width first, and the networks want the position there
+        return torch.cat([places, torch.cat(means).flatten(1)], 1)
 
     def decode(self, tokens: Tensor) -> Primitives:
-        patches = torch.cat([self.network.decode(part.unflatten(1, self.grid)) for part in tokens[:, 4:].split(256)])
         srt = tokens[:, :4].roll(1, 1)
+        latents = tokens[:, 4:].unflatten(1, self.grid)
+        patches = torch.cat([self.network.decode(part) for part in latents.split(self.chunk)])
         return self.from_patches(patches, srt)._replace(srt=srt)
 
 
-class Hint(NamedTuple):
+# ---- The priors ------------------------------------------------------------------------------------------------------
+
+VOXEL_FEATURES = 16  # at each cell of a voxel condition
+POOLED_SIDE = 4  # to which that grid is pooled, for its code
+TIME_FREQUENCIES = 16
+LEAST_ANGLE = 0.02  # keeps the logarithm of a time finite
+
+
+class ConditionFeatures(NamedTuple):
     """A condition as the priors read it."""
 
     code: Tensor  # [B, 1, E]; without conditions, E is 0
@@ -481,35 +544,51 @@ class Hint(NamedTuple):
 
 
 class Conditioner(nn.Module):
+    """Reads a condition into a code. A voxel grid also gives features that each latent point reads where it stands."""
+
     def __init__(self, prior: PriorConfig) -> None:
         super().__init__()
-        self.kind, self.local_size = condition_config.kind_of(prior), 16 * (prior.condition == "voxels")
+        self.kind = kind_of(prior)
         self.code_size = prior.code_size if self.kind else 0
+        self.local_size = VOXEL_FEATURES if isinstance(self.kind, ByVoxels) else 0
+        if not self.kind:
+            return
+        summary_size = self.kind.size
         if self.local_size:
-            self.convs = nn.Sequential(nn.Conv3d(1, 8, 3, padding=1), nn.SiLU(), nn.Conv3d(8, 16, 3, padding=1))
+            hidden = VOXEL_FEATURES // 2
+            first = nn.Conv3d(1, hidden, 3, padding=1)
+            second = nn.Conv3d(hidden, VOXEL_FEATURES, 3, padding=1)
+            self.convs = nn.Sequential(first, nn.SiLU(), second)
             self.box = nn.Buffer(torch.tensor(prior.voxel_box or (0, 0, 0, 1)), persistent=False)
-        if self.kind:
-            self.to_code = mlp((4**3 * self.local_size or self.kind.size) + 1, 2 * self.code_size, self.code_size)
+            summary_size = POOLED_SIDE**3 * VOXEL_FEATURES
+        self.to_code = mlp(summary_size + 1, 2 * self.code_size, self.code_size)
 
-    def forward(self, condition: Tensor | None, like: Tensor, denormalise: Callable[[Tensor], Tensor]) -> Hint:
+    def forward(
+        self, condition: Tensor | None, like: Tensor, denormalise: Callable[[Tensor], Tensor]
+    ) -> ConditionFeatures:
+        """`like` gives the batch's size and device. `denormalise` takes latent positions to the grid's coordinates."""
         if condition is None:
-            return Hint(like.new_zeros(len(like), 1, 0))
-        if not isinstance(self.kind, conditions.ByVoxels):
-            return Hint(self.to_code(condition)[:, None])
-        grid = self.convs(condition[:, :-1].reshape(-1, 1, *[self.kind.side] * 3)).float()
+            return ConditionFeatures(like.new_zeros(len(like), 1, 0))
+        if not isinstance(self.kind, ByVoxels):
+            return ConditionFeatures(self.to_code(condition)[:, None])
+        side = self.kind.side
+        cells, is_given = condition.split([side**3, 1], 1)
+        grid = self.convs(cells.reshape(-1, 1, side, side, side)).float()
 
         def near(positions: Tensor) -> Tensor:
-            places = ((denormalise(positions) - self.box[:3]) / self.box[3]).flip(2)  # grid_sample takes z, y, x
+            centre, half_width = self.box[:3], self.box[3]
+            places = ((denormalise(positions) - centre) / half_width).flip(2)  # grid_sample takes z, y, x
             return F.grid_sample(grid, places[:, None, None], align_corners=False)[:, :, 0, 0].mT
 
-        pooled = torch.cat([F.adaptive_avg_pool3d(F.silu(grid), 4).flatten(1), condition[:, -1:]], 1)
-        return Hint(self.to_code(pooled)[:, None], near)
+        pooled = F.adaptive_avg_pool3d(F.silu(grid), POOLED_SIDE).flatten(1)
+        return ConditionFeatures(self.to_code(torch.cat([pooled, is_given], 1))[:, None], near)
 
 
 class Denoiser(nn.Module):
-    """Predicts the velocity of noisy tokens [B, N, C] at `angles` [B, 1 or N, 1], given a condition [B, 1, G].
+    """Predicts the velocity of noisy tokens [B, N, C] at `angles` [B, 1 or N, 1].
 
-    What is `known` [B, N, known_size] of each token starts with its position.
+    It may be given a `condition` [B, 1, condition_size] for all tokens, and what is `known` [B, N, known_size] of each,
+    which starts with its position. `config` is as for `Network`.
     """
 
     frequencies: Tensor
@@ -524,54 +603,73 @@ class Denoiser(nn.Module):
         known_size: int = 0,
     ) -> None:
         super().__init__()
-        self.register_buffer("frequencies", torch.logspace(-2, 3, 16, base=2), persistent=False)
-        self.network = Network(known_size + channels, channels, width, blocks, 32 + condition_size, config)
+        self.register_buffer("frequencies", torch.logspace(-2, 3, TIME_FREQUENCIES, base=2), persistent=False)
+        context_size = 2 * TIME_FREQUENCIES + condition_size
+        self.network = Network(known_size + channels, channels, width, blocks, context_size, config)
         zeroed(self.network.out)
 
     def forward(
         self, noisy: Tensor, angles: Tensor, condition: Tensor | None = None, known: Tensor | None = None
     ) -> Tensor:
-        context = waves((angles + 0.02).log(), self.frequencies)
+        context = waves((angles + LEAST_ANGLE).log(), self.frequencies)
         if condition is not None:
             context = torch.cat([context, condition.expand(-1, angles.shape[1], -1)], 2)
-        return self.network(noisy if known is None else torch.cat([known, noisy], 2), context)
-
-
-class Priors(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        vae, prior, self.of_primitives = config.vae, config.prior, bool(config.vae_checkpoint)
-        self.conditioner = Conditioner(prior)
-        code, local = self.conditioner.code_size, self.conditioner.local_size
-        if self.of_primitives:
-            self.whole = Denoiser(4, prior.global_width, prior.global_blocks, code, config)
-            self.points = Denoiser(config.primitives.latent_size, prior.width, prior.blocks, code, config, 4)
-        else:
-            self.whole = Denoiser(vae.global_size, prior.global_width, prior.global_blocks, code, None)
-            channels, known = 3 + vae.point_features, local and 3 + local
-            self.points = Denoiser(channels, prior.width, prior.blocks, vae.global_size + code, config, known)
-
-    def first(self, noisy: Tensor, angles: Tensor, hint: Hint) -> Tensor:
-        return self.whole(noisy, angles, hint.code)
-
-    def second(self, noisy: Tensor, angles: Tensor, hint: Hint, whole: Tensor) -> Tensor:
-        if self.of_primitives:
-            return self.points(noisy, angles, hint.code, whole)
-        known = torch.cat([noisy[..., :3], hint.near(noisy[..., :3])], 2) if hint.near else None
-        return self.points(noisy, angles, torch.cat([whole, hint.code], 2), known)
-
-    def forward(self, latents: Latents, batch: Batch, hint: Hint, whole: Tensor) -> Latents:
-        """The errors of both predictions. The second is given `whole`."""
-        first, second = map(diffuse, latents, batch.noise, batch.angles)
-        return Latents(
-            self.first(first[0], batch.angles.whole, hint) - first[1],
-            self.second(second[0], batch.angles.points, hint, whole) - second[1],
-        )
+        tokens = noisy if known is None else torch.cat([known, noisy], 2)
+        return self.network(tokens, context)
 
 
 def diffuse(clean: Tensor, noise: Tensor, angles: Tensor) -> tuple[Tensor, Tensor]:
     """A latent turns from clean at angle 0 to pure noise at pi/2. Returns where it is, and its velocity there."""
-    return angles.cos() * clean + angles.sin() * noise, angles.cos() * noise - angles.sin() * clean
+    noisy = angles.cos() * clean + angles.sin() * noise
+    velocity = angles.cos() * noise - angles.sin() * clean
+    return noisy, velocity
+
+
+class Priors(nn.Module):
+    """The first denoises the global latent. The second denoises the latent points, given the global latent."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        prior = config.prior
+        self.of_primitives = bool(config.vae_checkpoint)
+        self.conditioner = Conditioner(prior)
+        code_size = self.conditioner.code_size
+        if self.of_primitives:  # both attend among the primitives, and the second knows the place of each
+            first = Denoiser(4, prior.global_width, prior.global_blocks, code_size, config)
+            second = Denoiser(config.primitives.latent_size, prior.width, prior.blocks, code_size, config, known_size=4)
+        else:  # the first is an MLP, and the second takes the global latent as part of its condition
+            global_size = config.vae.global_size
+            channels = 3 + config.vae.point_features
+            known_size = 3 + VOXEL_FEATURES if self.conditioner.local_size else 0
+            first = Denoiser(global_size, prior.global_width, prior.global_blocks, code_size, config=None)
+            second = Denoiser(channels, prior.width, prior.blocks, global_size + code_size, config, known_size)
+        self.whole = first  # these two are their names in checkpoints
+        self.points = second
+
+    def first(self, noisy: Tensor, angles: Tensor, features: ConditionFeatures) -> Tensor:
+        return self.whole(noisy, angles, features.code)
+
+    def second(self, noisy: Tensor, angles: Tensor, features: ConditionFeatures, global_latent: Tensor) -> Tensor:
+        if self.of_primitives:
+            return self.points(noisy, angles, features.code, known=global_latent)
+        positions = noisy[..., :3]
+        known = torch.cat([positions, features.near(positions)], 2) if features.near else None
+        return self.points(noisy, angles, torch.cat([global_latent, features.code], 2), known)
+
+    def forward(self, latents: Latents, batch: Batch, features: ConditionFeatures, global_latent: Tensor) -> Latents:
+        """The errors of both predicted velocities. The second prior is given `global_latent`."""
+        angles = batch.angles
+        # A cloud's one global latent is broadcast over its several draws of time and noise.
+        noisy, velocity = diffuse(latents.global_latent, batch.noise.global_latent, angles.global_latent)
+        global_error = self.first(noisy, angles.global_latent, features) - velocity
+        noisy, velocity = diffuse(latents.points, batch.noise.points, angles.points)
+        points_error = self.second(noisy, angles.points, features, global_latent) - velocity
+        return Latents(global_error, points_error)
+
+
+# ---- The model, its loss and its optimizer ---------------------------------------------------------------------------
+
+PLACE_NOISE = 0.03  # on the places that the second prior trains with, as those from the first will be no more exact
 
 
 class Output(NamedTuple):
@@ -586,17 +684,19 @@ class Output(NamedTuple):
 
 
 class LatentDiffusion(nn.Module):
-    """A VAE, its priors and their moving average. `run` and `decode` are each kind of shape's own."""
+    """A VAE, its priors and their moving average. Each of the two kinds below has its own `run` and `decode`."""
 
-    run: Callable[..., Output]
+    run: Callable[..., Output]  # encode a batch; with `decode`, decode it again; with `priors`, find their errors
     decode: Callable[[Latents], Tensor]  # to clouds [B, points, 3] in the data's coordinates
 
     def __init__(self, config: Config, vae: Any, shift: Tensor, scale: Tensor) -> None:
         super().__init__()
-        self.vae, self.priors = vae, Priors(config.model)
+        self.vae = vae
+        self.priors = Priors(config.model)
         self.average = copy.deepcopy(self.priors).requires_grad_(False)  # evaluation and sampling use this one
-        self.shift, self.scale = nn.Buffer(shift), nn.Buffer(scale)  # the training set's mean and standard deviation
-        self.learners: list[nn.Module] = [self.vae]
+        self.shift = nn.Buffer(shift)  # the training set's mean,
+        self.scale = nn.Buffer(scale)  # and its standard deviation
+        self.learners: list[nn.Module] = [self.vae]  # the parts that this stage trains; `begin_stage` sets them
         self.penalised = config.training.penalty_weight > 0
 
     def normalise(self, points: Tensor) -> Tensor:
@@ -605,26 +705,33 @@ class LatentDiffusion(nn.Module):
     def denormalise(self, points: Tensor) -> Tensor:
         return points * self.scale + self.shift
 
-    def errors(self, priors: Priors, latents: Latents, batch: Batch, whole: Tensor) -> Latents:
-        return priors(latents, batch, priors.conditioner(batch.condition, whole, self.denormalise), whole)
+    def errors(self, priors: Priors, latents: Latents, batch: Batch, global_latent: Tensor) -> Latents:
+        features = priors.conditioner(batch.condition, global_latent, self.denormalise)
+        return priors(latents, batch, features, global_latent)
 
     def forward(self, batch: Batch) -> Output:
-        output = self.run(batch, self.vae in self.learners, self.priors if self.priors in self.learners else None)
+        """Run only the parts that learn."""
+        priors = self.priors if self.priors in self.learners else None
+        output = self.run(batch, decode=self.vae in self.learners, priors=priors)
         if self.penalised:
-            return output._replace(penalty=torch.stack([weight_penalty(part) for part in self.learners]).sum())
+            penalties = [weight_penalty(part) for part in self.learners]
+            output = output._replace(penalty=torch.stack(penalties).sum())
         return output
 
 
 class LION(LatentDiffusion):
+    """For point clouds."""
+
     def __init__(self, config: Config) -> None:
-        super().__init__(config, VAE(config.model), torch.zeros(3), torch.ones(()))
+        super().__init__(config, VAE(config.model), shift=torch.zeros(3), scale=torch.ones(()))
 
     def run(self, batch: Batch, decode: bool, priors: Priors | None) -> Output:
         points = self.normalise(batch.points)
         latents, posteriors = self.vae.encode(points, batch.posterior_noise)
-        decoded, outline = (self.vae.decode(latents), self.vae.draw_outline(latents.whole)) if decode else (None, None)
-        latents = Latents(*(x.detach() for x in latents))
-        errors = self.errors(priors, latents, batch, latents.whole) if priors else None
+        decoded = self.vae.decode(latents) if decode else None
+        outline = self.vae.draw_outline(latents.global_latent) if decode else None
+        latents = Latents(latents.global_latent.detach(), latents.points.detach())  # the priors do not train the VAE
+        errors = self.errors(priors, latents, batch, latents.global_latent) if priors else None
         return Output(points, decoded, outline, posteriors, errors)
 
     def decode(self, latents: Latents) -> Tensor:
@@ -632,33 +739,44 @@ class LION(LatentDiffusion):
 
 
 class PrimitiveDiffusion(LatentDiffusion):
+    """For textured meshes. Their VAE never trains here, so a batch comes already encoded."""
+
     def __init__(self, config: Config, vae: PrimitiveVAE) -> None:
-        channels, self.num_points = 4 + config.model.primitives.latent_size, config.data.num_points
-        super().__init__(config, vae, torch.zeros(channels), torch.ones(channels))
+        channels = 4 + config.model.primitives.latent_size
+        super().__init__(config, vae, shift=torch.zeros(channels), scale=torch.ones(channels))
+        self.num_points = config.data.num_points
 
     def run(self, batch: Batch, decode: bool, priors: Priors | None) -> Output:
         tokens = self.normalise(batch.points)
         latents = Latents(tokens[..., :4], tokens[..., 4:])
-        places = latents.whole + 0.03 * batch.posterior_noise.whole  # the first prior's will be no more exact
-        return Output(tokens, None, None, [], self.errors(priors, latents, batch, places) if priors else None)
+        jitter = batch.posterior_noise.global_latent
+        places = latents.global_latent + PLACE_NOISE * jitter
+        errors = self.errors(priors, latents, batch, places) if priors else None
+        return Output(tokens, decoded=None, outline=None, posteriors=[], errors=errors)
 
     def primitives(self, *parts: Tensor) -> Primitives:
-        """Of one shape's normalised tokens [P, C], or of their parts."""
-        return self.vae.decode(self.denormalise(torch.cat(parts, 1).to(self.scale.device)))
+        """Decode one shape's normalised tokens [P, C], or its places and latents."""
+        tokens = torch.cat(parts, 1).to(self.scale.device)
+        return self.vae.decode(self.denormalise(tokens))
 
     def decode(self, latents: Latents) -> Tensor:
-        shapes = map(self.primitives, *latents)
+        """Points on each shape's surface, which is how meshes are scored."""
+        clouds = []
         with torch.autocast(self.scale.device.type, enabled=False):
-            return torch.from_numpy(np.stack([primitive_latents.surface_points(x, self.num_points) for x in shapes]))
+            for places, values in zip(latents.global_latent, latents.points, strict=True):
+                clouds.append(primitive_latents.surface_points(self.primitives(places, values), self.num_points))
+        return torch.from_numpy(np.stack(clouds))
 
 
 def outline_error(outline: Tensor, points: Tensor) -> Tensor:
     """The mean distance to the nearest point, summed over both directions."""
     with torch.no_grad():
         distances = torch.cdist(outline, points)
-    ways = ((outline, points, distances.argmin(2)), (points, outline, distances.argmin(1)))
-    errors = [(a - b.gather(1, nearest[..., None].expand(-1, -1, 3))).norm(dim=2).mean() for a, b, nearest in ways]
-    return errors[0] + errors[1]
+
+    def mean_distance(sources: Tensor, targets: Tensor, nearest: Tensor) -> Tensor:
+        return (sources - targets.gather(1, nearest[..., None].expand(-1, -1, 3))).norm(dim=2).mean()
+
+    return mean_distance(outline, points, distances.argmin(2)) + mean_distance(points, outline, distances.argmin(1))
 
 
 def compute_loss(output: Output, batch: Batch, training: TrainingConfig) -> dict[str, Tensor]:
@@ -666,12 +784,13 @@ def compute_loss(output: Output, batch: Batch, training: TrainingConfig) -> dict
     terms: dict[str, tuple[float, Tensor]] = {}  # each with its weight
     if output.decoded is not None and output.outline is not None:
         ramp = batch.it / training.kl_ramp_steps if batch.it < training.kl_ramp_steps else 1
+        global_posterior, points_posterior = output.posteriors
         terms["l1"] = 1, (output.decoded - output.points).abs().mean()
         terms["outline"] = training.outline_weight, outline_error(output.outline, output.points)
-        terms["global_kl"] = ramp * training.global_kl_weight, output.posteriors[0].kl().mean()
-        terms["points_kl"] = ramp * training.points_kl_weight, output.posteriors[1].kl().mean()
+        terms["global_kl"] = ramp * training.global_kl_weight, global_posterior.kl().mean()
+        terms["points_kl"] = ramp * training.points_kl_weight, points_posterior.kl().mean()
     if output.errors is not None:
-        terms["global_denoising"] = 1, output.errors.whole.square().mean()
+        terms["global_denoising"] = 1, output.errors.global_latent.square().mean()
         terms["points_denoising"] = 1, output.errors.points.square().mean()
     if output.penalty is not None:
         terms["penalty"] = training.penalty_weight, output.penalty
@@ -679,16 +798,24 @@ def compute_loss(output: Output, batch: Batch, training: TrainingConfig) -> dict
     return {"loss": loss} | {name: term for name, (_, term) in terms.items()}
 
 
+def hidden_matrices(part: nn.Module) -> list[Tensor]:
+    """The weights that Muon and weight decay take: the matrices inside residual blocks. Names play no part."""
+    inners = [module.inner for module in part.modules() if isinstance(module, Residual)]
+    return [weight for inner in inners for weight in inner.parameters() if weight.ndim == 2]
+
+
 def make_optimizer(model: LatentDiffusion, training: TrainingConfig) -> Optimizer:
     """Four groups: the VAE's other weights and its hidden matrices, then the priors'."""
     groups: list[dict[str, Any]] = []
     for part in (model.vae, model.priors):
-        hidden = {name: ".inner." in name and weight.ndim == 2 for name, weight in part.named_parameters()}
-        for kind in (False, True):
-            weights = [weight for name, weight in part.named_parameters() if hidden[name] == kind]
-            groups.append({"params": weights, "weight_decay": kind * training.weight_decay, "name": training.optimizer})
+        matrices = hidden_matrices(part)
+        taken = set(matrices)
+        others = [weight for weight in part.parameters() if weight not in taken]
+        # The name lets a resume notice another optimizer.
+        groups.append({"params": others, "weight_decay": 0.0, "name": training.optimizer})
+        groups.append({"params": matrices, "weight_decay": training.weight_decay, "name": training.optimizer})
     if training.optimizer == "muon":
-        return Muon.from_groups(groups[::2], groups[1::2], betas=training.betas)
+        return Muon.from_groups(others=groups[::2], matrices=groups[1::2], betas=training.betas)
     if training.optimizer == "adamax":
         return Adamax(groups, betas=training.betas)
     return torch.optim.AdamW(groups, betas=training.betas, fused=True)
@@ -699,29 +826,37 @@ def stage_of(it: int, training: TrainingConfig) -> int:
     return 1 if it < training.vae_steps else 2
 
 
+def stage_reached(it: int, vae_steps: int) -> int:
+    """The stage of the last of `it` finished updates, or of the first if there is none."""
+    return 1 if max(it, 1) <= vae_steps else 2
+
+
 def begin_stage(model: LatentDiffusion, optimizer: Optimizer, training: TrainingConfig, stage: int) -> None:
-    """Choose the parts that learn. Wrap the model after this: DDP waits for exactly their gradients."""
-    factors = {model.vae: 1 if stage == 1 else training.joint_vae_lr / training.lr, model.priors: stage - 1}
-    model.learners = [part for part, factor in factors.items() if factor]
-    for part, factor in factors.items():
+    """Choose the parts that learn, and how fast. Wrap the model after this: DDP waits for exactly their gradients."""
+    if stage == 1:
+        lr_factors = {model.vae: 1.0, model.priors: 0.0}
+    else:
+        lr_factors = {model.vae: training.joint_vae_lr / training.lr, model.priors: 1.0}
+    model.learners = [part for part, factor in lr_factors.items() if factor]
+    for part, factor in lr_factors.items():
         part.requires_grad_(factor > 0)
         own = set(part.parameters())
-        for group in (group for group in optimizer.param_groups if own.issuperset(group["params"])):
-            group["lr_factor"] = factor
+        for group in optimizer.param_groups:
+            if own.issuperset(group["params"]):
+                group["lr_factor"] = factor
 
 
-@torch.no_grad()
 def update_average(model: LatentDiffusion, training: TrainingConfig, it: int) -> None:
     """Until the decay reaches `ema_decay`, the average spans about the last tenth of stage two."""
     done = it - training.vae_steps
-    decay = min(training.ema_decay, done / (done + 10))
-    torch._foreach_lerp_(list(model.average.parameters()), list(model.priors.parameters()), 1 - decay)
+    update = get_ema_multi_avg_fn(decay=min(training.ema_decay, done / (done + 10)))
+    update(list(model.average.parameters()), list(model.priors.parameters()), done)
 
 
 def autocast(training: TrainingConfig, device: torch.device) -> torch.autocast:
     enabled = training.mixed_prec and device.type == "cuda"
-    old_card = enabled and not torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.autocast(device.type, torch.float16 if old_card else torch.bfloat16, enabled)
+    lacks_bf16 = enabled and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.autocast(device.type, torch.float16 if lacks_bf16 else torch.bfloat16, enabled)
 
 
 # ---- Sampling --------------------------------------------------------------------------------------------------------
@@ -732,11 +867,15 @@ Velocity = Callable[[Tensor, Tensor], Tensor]  # of noisy tokens [B, N, C] at an
 def ddim(velocity: Velocity, noise: Callable[[], Tensor], steps: int, power: int, kappa: float) -> Tensor:
     """Song et al. 2021, eq. 12 and 16. With kappa 1 each step draws from the posterior, as Ho et al. 2020 do."""
     x = noise()
-    for now, then in pairwise(math.pi / 2 * (i / steps) ** power for i in range(steps, -1, -1)):
+    angles = [math.pi / 2 * (i / steps) ** power for i in range(steps, -1, -1)]
+    for now, then in pairwise(angles):
         v = velocity(x, x.new_full((len(x), 1, 1), now))
-        clean, old_noise = math.cos(now) * x - math.sin(now) * v, math.sin(now) * x + math.cos(now) * v
+        clean = math.cos(now) * x - math.sin(now) * v  # these two invert `diffuse`
+        old_noise = math.sin(now) * x + math.cos(now) * v
         renewed = kappa**2 * (1 - (math.tan(then) / math.tan(now)) ** 2)  # the share of the noise's variance
-        new_noise = math.sqrt(1 - renewed) * old_noise + (math.sqrt(renewed) * noise() if kappa else 0)
+        new_noise = math.sqrt(1 - renewed) * old_noise
+        if kappa:
+            new_noise = new_noise + math.sqrt(renewed) * noise()
         x = math.cos(then) * clean + math.sin(then) * new_noise
     return x
 
@@ -749,64 +888,91 @@ def run_sampler(velocity: Velocity, unit_noise: Callable[[], Tensor], sampler: S
 
     if sampler.method == "ode":  # the probability flow is the predicted velocity itself
         return solve_to_zero(velocity, noise(), math.pi / 2, sampler.tolerance)
-    steps, power, kappa = sampler.steps, 1 + (sampler.spacing == "quadratic"), sampler.kappa
     if sampler.method == "ancestral":
-        steps, power, kappa = sampler.ancestral_steps, 1, 1
-    x = ddim(velocity, noise, steps, power, kappa)
+        steps = sampler.ancestral_steps
+        x = ddim(velocity, noise, steps, power=1, kappa=1)
+    else:
+        steps = sampler.steps
+        x = ddim(velocity, noise, steps, power=2 if sampler.spacing == "quadratic" else 1, kappa=sampler.kappa)
     return x, x.new_full((len(x),), steps)
+
+
+def guidance_terms(
+    model: LatentDiffusion, sampler: SamplerConfig, conditions: Tensor | None
+) -> list[tuple[float, ConditionFeatures]]:
+    """Classifier-free guidance (Ho and Salimans 2022, eq. 6) sums predictions with these weights and conditions."""
+    conditioner = model.average.conditioner
+    like = model.scale.new_zeros(sampler.batch_size)
+    dropped = like.new_zeros(sampler.batch_size, conditioner.kind.size + 1) if conditioner.kind else None
+    terms = [(1.0, dropped)]
+    if conditions is not None:
+        terms = [(sampler.guidance, conditions.to(like.device)), (1 - sampler.guidance, dropped)]
+    return [(weight, conditioner(condition, like, model.denormalise)) for weight, condition in terms if weight]
 
 
 class Samples(NamedTuple):
     clouds: Tensor  # [B, P, 3], in the data's coordinates
-    whole: Tensor
+    global_latent: Tensor  # this and the next are their `Latents`
     points: Tensor
     evaluations: Tensor  # [B], of both priors together
 
 
 @torch.no_grad()
-def sample_batch(model: LatentDiffusion, config: Config, first: int, end: int, wishes: Tensor | None) -> Samples:
+def sample_batch(model: LatentDiffusion, config: Config, first: int, end: int, conditions: Tensor | None) -> Samples:
     """Samples `first` onwards. Each has its own generator, and a batch is always full, so none depends on another.
 
-    They take turns at the conditions in `wishes` [N, K + 1]. Meshing is slow, so it stops before sample `end`.
+    They take turns at the `conditions` [N, K + 1]. Meshing is slow, so it stops before sample `end`.
     """
-    sampler, priors, device = config.model.sampler, model.average, model.scale.device
-    numbers, kind = torch.arange(first, first + sampler.batch_size), priors.conditioner.kind
-    rngs = [random_for(config.seed, "sample", i) for i in numbers.tolist()]
-    nothing = torch.zeros(len(rngs), kind.size + 1, device=device) if kind else None
-    weighted = [(1.0, nothing)]  # Ho and Salimans 2022, eq. 6
-    if wishes is not None:
-        weighted = [(sampler.guidance, wishes[numbers % len(wishes)].to(device)), (1 - sampler.guidance, nothing)]
+    model.eval()
+    sampler = config.model.sampler
+    priors = model.average
+    device = model.scale.device
+    numbers = torch.arange(first, first + sampler.batch_size)
+    rngs = [random_for(config.seed, "sample", number) for number in numbers.tolist()]
+    if conditions is not None:
+        conditions = conditions[numbers % len(conditions)]
+    with autocast(config.training, device):
+        terms = guidance_terms(model, sampler, conditions)
 
-    def run(prior: Callable, shape: tuple[int, int], *given: Tensor) -> tuple[Tensor, Tensor]:
+    def sample_from(prior: Callable, shape: tuple[int, int], *given: Tensor) -> tuple[Tensor, Tensor]:
         def velocity(x: Tensor, angles: Tensor) -> Tensor:
-            terms = (weight * prior(x, angles, hint, *given) for weight, hint in hints if not signals.received)
-            return sum(terms, torch.zeros_like(x))
+            total = torch.zeros_like(x)
+            if signals.received:  # the result will be discarded, so let the sampler run out at no cost
+                return total
+            for weight, features in terms:
+                total += weight * prior(x, angles, features, *given)
+            return total
 
         return run_sampler(velocity, lambda: normal(rngs, *shape).to(device), sampler)
 
+    global_shape, points_shape = latent_shapes(config)
+    needed = slice(end - first if priors.of_primitives else None)
     with autocast(config.training, device):
-        like, (whole_shape, points_shape) = model.scale.new_zeros(len(rngs)), latent_shapes(config)
-        hints = [(weight, priors.conditioner(wish, like, model.denormalise)) for weight, wish in weighted if weight]
-        whole, few = run(priors.first, whole_shape)
-        points, more = run(priors.second, points_shape, whole)
-        used = slice(end - first if priors.of_primitives else None)
-        return Samples(model.decode(Latents(whole[used], points[used])), whole, points, (few + more) * len(hints))
+        global_latent, global_evaluations = sample_from(priors.first, global_shape)
+        points, points_evaluations = sample_from(priors.second, points_shape, global_latent)
+        clouds = model.decode(Latents(global_latent[needed], points[needed]))
+    return Samples(clouds, global_latent, points, (global_evaluations + points_evaluations) * len(terms))
 
 
 def generate(
-    model: LatentDiffusion, config: Config, count: int, wishes: Tensor | None = None
+    model: LatentDiffusion, config: Config, count: int, conditions: Tensor | None = None
 ) -> tuple[Samples, dict[str, float]] | None:
     """The first `count` samples, on the CPU, and the sampler's report; None if the job must stop. All ranks call."""
-    began, firsts = time.perf_counter(), range(0, count, config.model.sampler.batch_size)
-    share = until_stopped(iter(ranks.my_share(firsts)))
-    mine = {first: [x.cpu() for x in sample_batch(model, config, first, count, wishes)] for first in share}
+    began = time.perf_counter()
+    firsts = range(0, count, config.model.sampler.batch_size)
+    mine = {}
+    for first in until_stopped(iter(ranks.my_share(firsts))):
+        mine[first] = to_device(sample_batch(model, config, first, count, conditions), torch.device("cpu"))
     if signals.stop_requested():
         return None
-    batches = {first: batch for part in ranks.gather(mine) for first, batch in part.items()}
-    samples = Samples(*(torch.cat(parts)[:count] for parts in zip(*map(batches.get, firsts), strict=True)))
+
+    by_first = {first: batch for part in ranks.gather(mine) for first, batch in part.items()}
+    batches = [by_first[first] for first in firsts]
+    samples = Samples(*(torch.cat(parts)[:count] for parts in zip(*batches, strict=True)))
     report = {"evaluations": samples.evaluations.mean().item(), "sample_time": time.perf_counter() - began}
-    for name, latents in (("global", samples.whole), ("points", samples.points[..., :3])):
-        report |= {f"{name}_mean": latents.mean().item(), f"{name}_variance": latents.var(correction=0).item()}
+    for name, latents in (("global", samples.global_latent), ("points", samples.points[..., :3])):
+        report[f"{name}_mean"] = latents.mean().item()
+        report[f"{name}_variance"] = latents.var(correction=0).item()
     return samples, report
 
 
@@ -815,58 +981,68 @@ def generate(
 
 @torch.no_grad()
 def reconstruct(
-    model: LatentDiffusion, cloud: Cloud, config: Config, stage: int, whole: bool = False
-) -> Iterator[tuple]:
-    """A batch and its output for each piece of a cloud, with fixed noise and the KL ramp at its end."""
-    rng = random_for("fixed", cloud.mark)
-    for piece in draw_tokens(cloud, config, rng, whole).split(1):
-        batch = add_noise(piece, config, [rng], config.training.kl_ramp_steps)
-        batch = to_device(batch._replace(condition=conditions_of([cloud], config)), model.scale.device)
-        with autocast(config.training, model.scale.device):
+    model: LatentDiffusion, cloud: Cloud, config: Config, stage: int, all_points: bool = False
+) -> Iterator[tuple[Batch, Any]]:
+    """A batch and its `Output` for each piece of a cloud, with fixed noise and the KL ramp at its end."""
+    model.eval()
+    device = model.scale.device
+    rng = random_for("fixed", cloud.identity)
+    for piece in draw_tokens(cloud, config, rng, all_points).split(1):
+        batch = add_noise(piece, config, [rng], it=config.training.kl_ramp_steps)
+        batch = to_device(batch._replace(condition=conditions_of([cloud], config)), device)
+        with autocast(config.training, device):
             output = model.run(batch, decode=True, priors=model.average if stage == 2 else None)
         yield batch, output
 
 
 def score_cloud(model: LatentDiffusion, cloud: Cloud, config: Config, stage: int, full_scale: bool) -> dict[str, float]:
-    """The losses, and the reconstruction's Chamfer distance in the data's coordinates."""
+    """The losses, always with the VAE's, and the reconstruction's Chamfer distance in the data's coordinates."""
     rows = []
     for batch, output in until_stopped(reconstruct(model, cloud, config, stage, full_scale)):
-        row = {"chamfer": chamfer(batch.points[0], model.denormalise(output.decoded))} if output.posteriors else {}
-        rows.append({key: x.item() for key, x in (row | compute_loss(output, batch, config.training)).items()})
-    return mean_of(rows)
-
-
-def mean_of(rows: list[dict[str, float]]) -> dict[str, float]:
-    return {key: fmean(row[key] for row in rows) for key in rows[0]} if rows else {}
+        row = {}
+        if output.decoded is not None:
+            row["chamfer"] = chamfer(batch.points[0], model.denormalise(output.decoded))  # against a set of one
+        row |= compute_loss(output, batch, config.training)
+        rows.append({key: value.item() for key, value in row.items()})
+    return ranks.mean_of(rows)
 
 
 def evaluate(
     model: LatentDiffusion,
     held_out: list[Cloud],
-    judge: Callable[[], Judge],
+    scorer: Callable[[], SampleScorer],
     config: Config,
     stage: int,
     full_scale: bool,
 ) -> dict[str, float]:
     """Reconstruction and, in stage two, the scores of as many samples as there are held-out shapes."""
     mine = until_stopped(iter(ranks.my_share(held_out)))
-    scores = ranks.mean_across_ranks([score_cloud(model, cloud, config, stage, full_scale) for cloud in mine])
-    wishes, count = conditions_of(held_out, config), len(held_out) * config.training.eval_draws
-    if stage == 1 or not held_out or not (drawn := generate(model, config, count, wishes)):
-        return scores
-    samples, report = drawn
-    draws = [judge().score(clouds, wishes is not None) for clouds in samples.clouds.split(len(held_out))]
-    return mean_of(draws) | judge().real | scores | report
+    losses = ranks.mean_across_ranks([score_cloud(model, cloud, config, stage, full_scale) for cloud in mine])
+    if stage == 1 or not held_out:
+        return losses
+    conditions = conditions_of(held_out, config)
+    generated = generate(model, config, len(held_out) * config.training.eval_draws, conditions)
+    if generated is None:
+        return losses
+    samples, report = generated
+    draws = samples.clouds.split(len(held_out))
+    scores = ranks.mean_of([scorer().score(draw, conditioned=conditions is not None) for draw in draws])
+    return scores | scorer().real | losses | report
 
 
 def visualize(model: LatentDiffusion, clouds: list[Cloud], config: Config, max_eval: int | None) -> Image | None:
+    """Up to eight real shapes, as the VAE reconstructs them."""
     if ranks.rank() > 0 or not clouds or signals.received:
         return None
-    outputs = [next(reconstruct(model, cloud, config, stage=1))[1] for cloud in clouds[: min(max_eval or 8, 8)]]
-    return sheet([draw_real(model, output, config) for output in outputs], config.training.picture_size, config.data.up)
+    groups = []
+    for cloud in clouds[: min(max_eval or 8, 8)]:
+        _, output = next(reconstruct(model, cloud, config, stage=1))
+        groups.append(draw_real(model, output, config))
+    return sheet(groups, config.training.picture_size, config.data.up)
 
 
 def draw_real(model: LatentDiffusion, output: Any, config: Config) -> dict[str, Tensor]:
+    """One real shape's labelled tiles for `sheet`: clouds, or an image."""
     if isinstance(model, PrimitiveDiffusion):
         primitives = model.primitives(output.points[0])
         return {"reconstructed": primitive_pictures.render(primitives, config.training.picture_size).colour}
@@ -874,42 +1050,57 @@ def draw_real(model: LatentDiffusion, output: Any, config: Config) -> dict[str, 
 
 
 def draw_samples(
-    model: LatentDiffusion, samples: Samples, wishes: Tensor | None, config: Config, latents: bool
+    model: LatentDiffusion, samples: Samples, conditions: Tensor | None, config: Config, latents: bool
 ) -> Image:
-    """Each sample beside its condition or, if it has none, perhaps beside its latent points."""
-    groups, kind, size = [], model.priors.conditioner.kind, config.training.picture_size
-    for i, (shape, whole, points) in enumerate(zip(samples.clouds[:64], samples.whole, samples.points, strict=False)):
+    """Up to 64 samples, each beside its condition or else, with `latents`, beside its latent points."""
+    kind = model.priors.conditioner.kind
+    size = config.training.picture_size
+    groups = []
+    for i in range(min(len(samples.clouds), 64)):
         if isinstance(model, PrimitiveDiffusion):
-            shape, points = primitive_pictures.render(model.primitives(whole, points), size).colour, whole
-        if kind and wishes is not None:
-            groups.append(kind.show(wishes[i % len(wishes), :-1]) | {f"sample {i}": shape})
+            primitives = model.primitives(samples.global_latent[i], samples.points[i])
+            group = {f"sample {i}": primitive_pictures.render(primitives, size).colour}
+            positions = samples.global_latent[i, :, :3]
         else:
-            groups.append({f"sample {i}": shape} | ({"latent points": points[:, :3]} if latents else {}))
+            group = {f"sample {i}": samples.clouds[i]}
+            positions = samples.points[i, :, :3]
+        if kind and conditions is not None:
+            group = kind.show(conditions[i % len(conditions), :-1]) | group
+        elif latents:
+            group["latent points"] = positions
+        groups.append(group)
     return sheet(groups, size, config.data.up)
 
 
 def visualize_samples(
     model: LatentDiffusion, clouds: list[Cloud], config: Config, max_eval: int | None
 ) -> Image | None:
-    wishes = conditions_of(clouds[:16], config)
-    if not (drawn := generate(model, config, min(max_eval or 16, 16), wishes)) or ranks.rank() > 0:
+    """Up to 16 samples, to the conditions of `clouds`."""
+    count = min(max_eval or 16, 16)
+    conditions = conditions_of(clouds[:count], config)
+    generated = generate(model, config, count, conditions)
+    if generated is None or ranks.rank() > 0:
         return None
-    return draw_samples(model, drawn[0], wishes, config, latents=True)
+    samples, _ = generated
+    return draw_samples(model, samples, conditions, config, latents=True)
 
 
 def export_samples(
-    model: LatentDiffusion, config: Config, count: int, folder: Path, wishes: Tensor | None = None
+    model: LatentDiffusion, config: Config, count: int, folder: Path, conditions: Tensor | None = None
 ) -> None:
-    """The networks treat all points alike, and each starts from its own noise, so their order is random."""
-    samples, report = generate(model, config, count, wishes) or sys.exit(1)
+    """Write new shapes, as clouds or as meshes, with a sheet of pictures. A cloud's points are in random order."""
+    generated = generate(model, config, count, conditions)
+    if generated is None:
+        sys.exit(1)
+    samples, report = generated
     is_finite = all(part.isfinite().all() for part in samples)
     require(is_finite, "some samples are not finite; lower model.sampler.temperature")
     if ranks.rank() == 0:
         if isinstance(model, PrimitiveDiffusion):
-            primitive_latents.write_meshes(folder, map(model.primitives, samples.whole, samples.points))
+            primitive_latents.write_meshes(folder, map(model.primitives, samples.global_latent, samples.points))
         else:
             write_samples(folder, samples.clouds.numpy())
-        pictures.save_picture(folder / "samples.png", draw_samples(model, samples, wishes, config, latents=False))
+        pictures.save_picture(folder / "samples.png", draw_samples(model, samples, conditions, config, latents=False))
     ranks.say(f"wrote {count:,} samples to {folder}\n{json.dumps(report)}")
 
 
@@ -918,7 +1109,8 @@ def export_samples(
 
 def parse_args() -> argparse.Namespace:
     usage = "%(prog)s [CONFIG [DATAPATH]] [flags] [section.key=value ...]"
-    parser = argparse.ArgumentParser(usage=usage, description=__doc__.splitlines()[0], allow_abbrev=False)
+    about = __doc__.splitlines()[0]
+    parser = argparse.ArgumentParser(usage=usage, description=about, epilog=list_keys(Config), allow_abbrev=False)
     add = parser.add_argument
     add("config", nargs="?", type=Path, default=CONFIGS / "prior_demo.yaml", help="a YAML file (default: the demo's)")
     add("datapath", nargs="?", help="the data's folder; overrides data.path")
@@ -929,20 +1121,23 @@ def parse_args() -> argparse.Namespace:
     add("--visnow", action="store_true", help="draw at start-up, then train")
     add("--test", action="store_true", help="evaluate on the test split, which never selects model_best.pt")
     add("--max-eval", type=int, metavar="N", help="evaluate at most N items")
-    add("--full-scale", action="store_true", help="evaluate whole items instead of samples of them")
+    add("--full-scale", action="store_true", help="evaluate all of each item instead of a sample")
     add("--eval-only", action="store_true", help="evaluate, print the scores as JSON and exit")
     add("--checkpoint", type=Path, metavar="FILE", help="weights to evaluate, export or start a new run from")
+    add("--partial", action="store_true", help="load the weights of --checkpoint that fit, and list the rest")
+    add("--print-config", action="store_true", help="print every config key with its value and meaning, and exit")
     add("--print-model", action="store_true", help="list the modules and the parameters' shapes")
     add("--wandb", action="store_true", help="mirror config, scalars and pictures to wandb")
     add("--rtpt", metavar="INITIALS", help="show time left and best score in the process title")
     add("--speed_test", type=int, nargs="?", const=1, metavar="N", help="time steps with the batch divided by N")
     add("--sample", type=int, metavar="N", help="write N new shapes into samples/ and exit")
     add("--condition", metavar="X", help="what to sample: a class, a voxel grid or a shape, or an embedding's .npy")
-    overrides, rest = split_overrides(sys.argv[1:])
+    overrides, rest = split_overrides(sys.argv[1:], parser)
     args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
     for flag, least in (("--seed", 0), ("--exit-after", 0), ("--max-eval", 1), ("--speed_test", 1)):
         value = getattr(args, flag[2:].replace("-", "_"))
         require(value is None or value >= least, f"{flag} must be at least {least}")
+    require(args.checkpoint or not args.partial, "--partial needs --checkpoint FILE")
     require(args.sample is None or args.sample >= 1, "--sample must be at least 1")
     require(args.condition is None or args.sample, "--condition needs --sample N")
     return args
@@ -950,15 +1145,20 @@ def parse_args() -> argparse.Namespace:
 
 def get_lr(it: int, training: TrainingConfig) -> float:
     """The rate of the update that follows `it` finished ones. Each stage has a linear warm-up, then a decay."""
-    keys = ("lr", "lr_warmup", "decay_it", "decay_rate", "cosine_steps")
-    prefix, it = ("vae_", it) if stage_of(it, training) == 1 else ("", it - training.vae_steps)
-    lr, warmup, decay_it, decay_rate, cosine_steps = (getattr(training, prefix + key) for key in keys)
-    if it < warmup:
-        return lr * it / warmup
-    if cosine_steps:
-        left = (1 + math.cos(math.pi * min((it - warmup) / cosine_steps, 1))) / 2
-        return lr * (training.lr_floor + (1 - training.lr_floor) * left)
-    return lr * decay_rate ** ((it - warmup) / decay_it)
+
+    def schedule(done: int, warmup: int, decay_it: int, decay_rate: float, cosine_steps: int, lr: float) -> float:
+        if done < warmup:
+            return lr * done / warmup
+        if cosine_steps:
+            left = (1 + math.cos(math.pi * min((done - warmup) / cosine_steps, 1))) / 2
+            return lr * (training.lr_floor + (1 - training.lr_floor) * left)
+        return lr * decay_rate ** ((done - warmup) / decay_it)
+
+    if stage_of(it, training) == 1:
+        decay = training.vae_decay_it, training.vae_decay_rate, training.vae_cosine_steps
+        return schedule(it, training.vae_lr_warmup, *decay, training.vae_lr)
+    decay = training.decay_it, training.decay_rate, training.cosine_steps
+    return schedule(it - training.vae_steps, training.lr_warmup, *decay, training.lr)
 
 
 def init_ddp() -> torch.device:
@@ -981,59 +1181,65 @@ def wrap_model(model: nn.Module, training: TrainingConfig, device: torch.device)
     """The model as training calls it. Evaluation and checkpoints use the bare one."""
     if ranks.world_size() > 1:
         model = DistributedDataParallel(model, broadcast_buffers=False)
-        if device.type == "cpu":
+        if device.type == "cpu":  # so that a resumed run gives the same bits
             model.register_comm_hook(None, ranks.mean_in_rank_order)
     return torch.compile(model) if training.compile else model
 
 
 def train_step(
-    model: Any, optimizer: Optimizer, scaler: GradScaler, config: Config, batch: Batch, it: int, mark: Callable
+    model: Any, optimizer: Optimizer, scaler: GradScaler, config: Config, batch: Any, it: int, end_phase: Callable
 ) -> dict[str, float] | None:
-    """One update. Returns the losses, or None if all ranks skipped it because one met a non-finite value."""
-    training, weights = config.training, list(model.parameters())
-    torch.manual_seed(seed_from(config.seed, "dropout", it, ranks.rank()))
+    """One update. Returns the losses, or None if all ranks skipped it because one met a non-finite value.
+
+    `end_phase` hears the name of each phase as it ends, so that `speed_test` can time it.
+    """
+    training = config.training
+    weights = list(model.parameters())
+    torch.manual_seed(seed_from(config.seed, "dropout", it, ranks.rank()))  # in case the model draws random numbers
     model.train()
+
     totals: dict[str, Tensor] = {}
     parts = micro_batches(batch, training.micro_batch_size)
     for number, (part, share) in enumerate(parts, 1):
-        with model.no_sync() if ranks.world_size() > 1 and number < len(parts) else nullcontext():
+        only_accumulate = ranks.world_size() > 1 and number < len(parts)  # ranks exchange gradients after the last
+        with model.no_sync() if only_accumulate else nullcontext():
             with autocast(training, weights[0].device):
                 output = model(part)
-            mark("forward")
+            end_phase("forward")
             losses = compute_loss(output, part, training)
-            mark("loss")
+            end_phase("loss")
             scaler.scale(losses["loss"] * share).backward()
-            mark("backward")
+            end_phase("backward")
         totals = {key: totals.get(key, 0) + loss.detach() * share for key, loss in losses.items()}
 
     scaler.unscale_(optimizer)
     totals["grad_norm"] = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-    values = dict(zip(totals, torch.stack(list(totals.values())).tolist(), strict=True))  # the step's one host sync
-    finite = not ranks.any_rank(not all(map(math.isfinite, values.values())))
-    if finite:
+    values = torch.stack(list(totals.values())).tolist()  # all in one transfer, as each makes the host wait for a GPU
+    skip = ranks.any_rank(not all(map(math.isfinite, values)))
+    if not skip:
         if training.grad_clip:
             nn.utils.clip_grads_with_norm_(weights, training.grad_clip, totals["grad_norm"])
         for group in optimizer.param_groups:
-            group["lr"] = get_lr(it, training) * group.get("lr_factor", 1)
+            group["lr"] = get_lr(it, training) * group.get("lr_factor", 1)  # a group may ask for one
         scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
-    mark("update")
-    return values if finite else None
+    end_phase("update")
+    return None if skip else dict(zip(totals, values, strict=True))
 
 
 def stage_step(
     model: LatentDiffusion, optimizer: Optimizer, scaler: GradScaler, config: Config, stage: int
 ) -> Callable:
-    """`train_step` as a function of (batch, it, mark), set up for one stage."""
+    """`train_step` as a function of (batch, it, end_phase), set up for one stage."""
     begin_stage(model, optimizer, config.training, stage)
     wrapped = wrap_model(model, config.training, model.scale.device)
 
-    def step(batch: Batch, it: int, mark: Callable) -> dict[str, float] | None:
-        losses = train_step(wrapped, optimizer, scaler, config, batch, it, mark)
+    def step(batch: Batch, it: int, end_phase: Callable) -> dict[str, float] | None:
+        losses = train_step(wrapped, optimizer, scaler, config, batch, it, end_phase)
         if losses and stage == 2:
             update_average(model, config.training, it)
-            mark("update")
+            end_phase("update")
         return losses
 
     return step
@@ -1041,162 +1247,236 @@ def stage_step(
 
 def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, device: torch.device, folder: Path) -> None:
     """Time each phase of a step: with CUDA events on a GPU, which do not stall it, and else with the wall clock."""
-    marks: list[tuple[str, Any]] = []
+    on_gpu = device.type == "cuda"
+    steps: list[list[tuple[str, Any]]] = []  # in each, the phases and the moments at which they ended
 
-    def mark(phase: str) -> None:
-        if device.type == "cuda":
-            marks.append((phase, torch.cuda.Event(enable_timing=True)))
-            marks[-1][1].record()
-        else:
-            marks.append((phase, time.perf_counter()))
+    def end_phase(phase: str) -> None:
+        moment: Any = time.perf_counter()
+        if on_gpu:
+            moment = torch.cuda.Event(enable_timing=True)
+            moment.record()
+        steps[-1].append((phase, moment))
 
-    warm_up, starts = min(10, 1 + training.speed_test_steps // 4), []
-    mark("start")
+    def milliseconds(start: Any, end: Any) -> float:
+        return start.elapsed_time(end) if on_gpu else (end - start) * 1e3
+
+    warm_up = min(10, 1 + training.speed_test_steps // 4)
     for it in range(warm_up + training.speed_test_steps):
-        starts.append(len(marks) - 1)
+        steps.append([])
+        end_phase("start")
         batch = next(batches)
-        mark("data")
-        step(batch, it, mark)
-    if device.type == "cuda":
+        end_phase("data")
+        step(batch, it, end_phase)
+    if on_gpu:
         torch.cuda.synchronize()
-    elapsed = torch.cuda.Event.elapsed_time if device.type == "cuda" else lambda start, end: (end - start) * 1e3
-    laps = [(phase, elapsed(start, end)) for (_, start), (phase, end) in pairwise(marks)]
-    steps = [laps[first:last] for first, last in pairwise([*starts[warm_up:], len(laps)])]
-    report_speed(steps, training.batch_size, device, folder)
+    timed = [[(phase, milliseconds(start, end)) for (_, start), (phase, end) in pairwise(ends)] for ends in steps]
+    report_speed(timed[warm_up:], training.batch_size, device, folder)
 
 
 def due(it: int, every: int) -> bool:
+    """Whether a periodic duty falls on `it`. A period of 0 turns it off."""
     return every > 0 and it > 0 and it % every == 0
 
 
 def build(config: Config, args: argparse.Namespace, folder: Path, device: torch.device) -> tuple[LatentDiffusion, dict]:
-    """The model and the data. What shapes the model is taken from a run's checkpoint, so sampling needs no data."""
-    is_new = not (args.eval_only or args.sample or (folder / "model.pt").exists())
-    path = args.checkpoint if args.checkpoint and (is_new or args.eval_only or args.sample) else folder / "model.pt"
-    prior, earlier, shapes = config.model.prior, {}, {}
-    if (config.model.vae_checkpoint or prior.condition != "none") and not args.speed_test:
+    """The model, and the shapes of each split.
+
+    Some of `config.model` comes from the data or from the VAE: the classes, say, or the number of primitives. This
+    fills it in, from the checkpoint if there is one, so that sampling needs no data.
+    """
+    trains = not (args.eval_only or args.sample)
+    resumes = trains and (folder / "model.pt").exists()
+    path = args.checkpoint if args.checkpoint and not resumes else folder / "model.pt"
+    earlier = {}
+    if (config.model.vae_checkpoint or config.model.prior.condition != "none") and not args.speed_test:
         earlier = ranks.on_first_rank(partial(peek, path))
+
     vae = PrimitiveVAE(config.model, earlier).to(device) if config.model.vae_checkpoint else None
-    if args.eval_only or not args.sample:
+    shapes = {}
+    if trains or args.eval_only:
         shapes = open_meshes(config, vae) if vae else open_shapes(config.data)
-    known = earlier["config"]["model"].get("prior", {}) if earlier else {}
-    condition_config.complete(prior, known, [cloud for part in shapes.values() for cloud in part], is_new)
+    earlier_prior = earlier["config"]["model"].get("prior", {}) if earlier else {}
+    every_shape = [cloud for split in shapes.values() for cloud in split]
+    complete(config.model.prior, earlier_prior, every_shape, is_new=trains and not resumes)
+
     torch.manual_seed(seed_from(config.seed, "weights"))
-    return (PrimitiveDiffusion(config, vae) if vae else LION(config)).to(device), shapes
+    model = PrimitiveDiffusion(config, vae) if vae else LION(config)
+    return model.to(device), shapes
+
+
+def prepare_scoring(
+    shapes: dict[str, list[Cloud]], config: Config, args: argparse.Namespace, device: torch.device
+) -> tuple[list[Cloud], Callable[[], SampleScorer]]:
+    """The held-out shapes to score, and a function that gives their scorer. That is slow to make, so it waits."""
+    held_out = shapes["test" if args.test else "val"]
+    limit = args.max_eval or (None if args.full_scale else config.data.eval_shapes)
+    scored = [held_out[index] for index in evenly_spaced(len(held_out), limit)]
+    train_set = shapes["train"]
+    if config.model.vae_checkpoint:  # a mesh's surface takes a while to find
+        train_set = random_subset(train_set, config.data.eval_shapes)
+    make = partial(SampleScorer, train_set, scored, config.data.num_points, config.training.distances, device)
+    return scored, cache(make)
+
+
+def use_checkpoint(
+    model: LatentDiffusion, shapes: dict[str, list[Cloud]], config: Config, args: argparse.Namespace, folder: Path
+) -> None:
+    """--sample and --eval-only."""
+    path = args.checkpoint or folder / "model.pt"
+    stored = load_weights(model, path, config, partial=args.partial)
+    trained_with = stored["config"]
+    stage = stage_reached(stored["it"], trained_with["training"]["vae_steps"])
+    points = trained_with["data"]["num_points"]
+    if points != config.data.num_points:
+        ranks.warn(f"{path} was trained on {points} points, and data.num_points is {config.data.num_points}")
+    if args.sample:
+        require(stage == 2, f"{path} holds only a VAE; train past training.vae_steps before you sample")
+        kind = model.priors.conditioner.kind
+        condition = read_condition(kind, args.condition, config.model.sampler.guidance, trained_with)
+        export_samples(model, config, args.sample, folder / "samples", condition)
+    if args.eval_only:
+        split = "test" if args.test else "val"
+        check_splits(shapes, "shapes", config.data.path, needed=split)
+        scored, scorer = prepare_scoring(shapes, config, args, model.scale.device)
+        scores = evaluate(model, scored, scorer, config, stage, args.full_scale)
+        ranks.say(json_row(stored["it"], stored["t"], split, scores))
+
+
+def fit_normalisation(model: LatentDiffusion, clouds: list[Cloud]) -> None:
+    statistics = primitive_latents.measure_tokens if isinstance(model, PrimitiveDiffusion) else measure
+    mean, deviation = ranks.on_first_rank(partial(statistics, clouds))
+    model.shift.copy_(mean)
+    model.scale.copy_(deviation)
+
+
+def begin_or_resume(run: Run, model: LatentDiffusion, train_set: list[Cloud], args: argparse.Namespace) -> None:
+    """Give a new run its first weights or its normalisation, and keep a resumed one from changing its past."""
+    training = run.config.training
+    if run.resumed:
+        before = run.config_before["training"]["vae_steps"]
+        problem = f"{run.folder} is at it {run.it}, so training.vae_steps must stay {before}"
+        require(min(before, run.it) == min(training.vae_steps, run.it), f"{problem}; or use --checkpoint and --outdir")
+    elif args.checkpoint:
+        config_prefix = "model.prior."  # if such keys differ from the checkpoint's,
+        weight_prefixes = ("priors.", "average.")  # these weights start afresh
+        load_weights(model, args.checkpoint, run.config, spare=(config_prefix, weight_prefixes), partial=args.partial)
+    else:
+        fit_normalisation(model, train_set)
+        if isinstance(model, LION) and not (training.vae_steps or training.joint_vae_lr):
+            ranks.warn("training.vae_steps is 0 and no --checkpoint brings a VAE, so the VAE stays untrained")
+
+
+def follow_stage(run: Run, stage: int) -> None:
+    """Tell the run which score selects model_best.pt in this stage, and which rate to blame if it diverges next.
+
+    Stage two's first evaluation replaces stage one's best.
+    """
+    training = run.config.training
+    run.metric = training.vae_selection_metric if stage == 1 else training.model_selection_metric
+    run.mode = "minimize" if stage == 1 else training.model_selection_mode
+    run.lr_key = "vae_lr" if stage_of(run.it, training) == 1 else "lr"
 
 
 def main() -> None:
     args = parse_args()
     config = load_config(Config, args.config, args.overrides, args.datapath, args.seed)
-    training, split = config.training, "test" if args.test else "val"
-    folder = run_folder(args.config, args.outdir, None if args.checkpoint and args.sample else args.seed)
+    if args.print_config:
+        print(describe_config(config))
+        return
+    training = config.training
+    split = "test" if args.test else "val"
+    omit_seed_folder = args.checkpoint and args.sample  # seedN/ is for a run, and this only exports given weights
+    folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed)
     device = init_ddp()
     model, shapes = build(config, args, folder, device)
-    statistics = primitive_latents.measure_tokens if config.model.vae_checkpoint else measure
     describe_model(model, args.print_model)
     if args.eval_only or args.sample:
-        path = args.checkpoint or folder / "model.pt"
-        stored = load_weights(model, path, config)
-        stage = stage_of(max(stored["it"] - 1, 0), TrainingConfig(vae_steps=stored["config"]["training"]["vae_steps"]))
-        if (points := stored["config"]["data"]["num_points"]) != config.data.num_points:
-            ranks.warn(f"{path} was trained on {points} points, and data.num_points is {config.data.num_points}")
-    if args.sample:
-        require(stage == 2, f"{path} holds only a VAE; train past training.vae_steps before you sample")
-        kind, guidance = model.priors.conditioner.kind, config.model.sampler.guidance
-        wishes = condition_config.read_wish(kind, args.condition, guidance, stored["config"])
-        export_samples(model, config, args.sample, folder / "samples", wishes)
-        if not args.eval_only:
-            return
-
-    train_set, held_out = shapes["train"], shapes[split]
-    counts = ", ".join(f"{len(part):,} {name}" for name, part in shapes.items())
-    ranks.say(f"data: {counts} shapes")
-    too_few = f"{config.data.path} has too few shapes to split ({counts}); about 50 are safe"
-    require(train_set and (held_out if args.eval_only else sum(map(len, shapes.values())) >= 3), too_few)
-    if not all(shapes.values()):
-        ranks.warn(too_few)
-    limit = args.max_eval or (None if args.full_scale else config.data.eval_shapes)
-    scored = [held_out[i] for i in evenly_spaced(len(held_out), limit)]
-    most = config.data.eval_shapes if config.model.vae_checkpoint else None  # a mesh's surface takes a while to find
-    judge = cache(
-        partial(Judge, random_subset(train_set, most), scored, config.data.num_points, training.distances, device)
-    )
-    if args.eval_only:
-        scores = evaluate(model, scored, judge, config, stage, args.full_scale)
-        ranks.say(json_row(stored["it"], stored["t"], split, scores))
+        use_checkpoint(model, shapes, config, args, folder)
         return
 
+    check_splits(shapes, "shapes", config.data.path, needed="train")
+    train_set = shapes["train"]
     if args.speed_test:
-        training.batch_size = max(training.batch_size // args.speed_test // ranks.world_size(), 1) * ranks.world_size()
+        for_each_rank = max(training.batch_size // args.speed_test // ranks.world_size(), 1)
+        training.batch_size = for_each_rank * ranks.world_size()
     batch_at = partial(make_batch, train_set, config, ranks.my_slots(training.batch_size))
     optimizer = make_optimizer(model, training)
     scaler = GradScaler(device.type, enabled=autocast(training, device).fast_dtype == torch.float16)
-    if args.speed_test:  # of the first stage, which is stage two if training.vae_steps is 0
-        model.shift[:], model.scale[...] = statistics(train_set[:100])
-        step = stage_step(model, optimizer, scaler, config, stage_of(0, training))
-        speed_test(step, prefetch(batch_at, range(10**9), training.num_workers, device), training, device, folder)
+    if args.speed_test:
+        fit_normalisation(model, train_set[:100])  # a rough one will do
+        step = stage_step(model, optimizer, scaler, config, stage_of(0, training))  # the priors' if vae_steps is 0
+        batches = prefetch(batch_at, range(sys.maxsize), training.num_workers, device)
+        speed_test(step, batches, training, device, folder)
         return
 
-    marks = [cloud.mark for cloud in train_set]
-    run = Run(folder, Path(__file__).stem, config, marks, model=model, optimizer=optimizer, scaler=scaler)
-    join_before = run.config_before["training"]["vae_steps"]
-    moved = (
-        f"{folder} is at it {run.it}, so training.vae_steps must stay {join_before}; or use --checkpoint and --outdir"
-    )
-    require(min(join_before, run.it) == min(training.vae_steps, run.it), moved)
-    if args.checkpoint and not run.resumed:
-        load_weights(model, args.checkpoint, config, spare=("model.prior.", ("priors.", "average.")))
-    elif not run.resumed:
-        model.shift[:], model.scale[...] = ranks.on_first_rank(partial(statistics, train_set))
-        if not (training.vae_steps or training.joint_vae_lr or config.model.vae_checkpoint):
-            ranks.warn("training.vae_steps is 0 and no --checkpoint brings a VAE, so the VAE stays untrained")
-    start, end = run.it, max(run.it, training.max_it if args.exit_after is None else args.exit_after)
+    # If the folder holds a run, this restores its model, optimizer and scaler.
+    files = [cloud.identity for cloud in train_set]
+    run = Run(folder, Path(__file__).stem, config, files, model=model, optimizer=optimizer, scaler=scaler)
+    begin_or_resume(run, model, train_set, args)
+    scored, scorer = prepare_scoring(shapes, config, args, device)
+    start = run.it
+    end = max(start, training.max_it if args.exit_after is None else args.exit_after)
     log = Log(run, end)
-    if start == end and log.has_scores(split) and log.has_pictures() and not (args.evalnow or args.visnow):
-        ranks.say(f"{folder} has finished; raise training.max_it to go on, or add --eval-only")
+    has_finished = start == end and log.has_scores(split) and log.has_pictures()
+    if has_finished and not (args.evalnow or args.visnow):
+        ranks.say(f"{folder} has finished; raise training.max_it or --exit-after to go on, or add --eval-only")
         return
     step = stage_step(model, optimizer, scaler, config, stage_of(start, training))
     batches = prefetch(batch_at, range(start, end), training.num_workers, device)
     log.begin(args.wandb, args.rtpt)
     signals.catch_stop_signals()
 
-    for it in range(start, end + 1):  # the first pass trains nothing: it does what a stopped job left undone
-        first, last, join = it == start, it == end, it == training.vae_steps > 0
-        if not first:
+    # `it` counts finished updates. The first pass makes none: it only does the duties that a stopped job left undone.
+    for it in range(start, end + 1):
+        if it > start:
             began = time.perf_counter()
             batch = next(batches)
             loaded = time.perf_counter()
-            losses = step(batch, run.it, mark=lambda phase: None)
+            losses = step(batch, it - 1, lambda phase: None)
             run.count_step(time.perf_counter() - began, skipped=losses is None)
             log.step(losses, data_time=loaded - began, compute_time=time.perf_counter() - loaded)
-        stop, stage = signals.stop_requested(), stage_of(max(it - 1, 0), training)
-        validate = (last or join or due(it, training.validate_every)) and not log.has_scores(split)
-        draw = (last or join or due(it, training.visualize_every)) and not log.has_pictures()
-        validate, draw = validate or (first and args.evalnow), draw or (first and args.visnow)
-        backup = due(it, training.backup_every)
-        run.metric = training.vae_selection_metric if stage == 1 else training.model_selection_metric
-        run.mode = "minimize" if stage == 1 else training.model_selection_mode
-        run.lr_key = "vae_lr" if it < training.vae_steps else "lr"
 
-        if last or join or due(it, training.print_every):
+        # `has_scores` and `has_pictures` say whether an earlier job has done that duty for this very `it`.
+        last = it == end
+        vae_is_done = it == training.vae_steps > 0
+        stage = stage_reached(it, training.vae_steps)
+        follow_stage(run, stage)
+        validate = (last or vae_is_done or due(it, training.validate_every)) and not log.has_scores(split)
+        validate |= args.evalnow and it == start
+        draw = (last or vae_is_done or due(it, training.visualize_every)) and not log.has_pictures()
+        draw |= args.visnow and it == start
+        backup = due(it, training.backup_every)
+        stop = signals.stop_requested()
+
+        if last or vae_is_done or due(it, training.print_every):
             log.training(epoch=it * training.batch_size / len(train_set), lr=get_lr(max(it - 1, 0), training))
-        if stop or validate or draw or backup or due(it, training.checkpoint_every):
+        if stop or last or validate or draw or backup or due(it, training.checkpoint_every):
             run.save(backup, final=stop or last)  # first, so that a death during the evaluation loses nothing
         if validate and not stop:
-            scores = evaluate(model, scored, judge, config, stage, args.full_scale)
-            if not (stop := signals.stop_requested()):
+            scores = evaluate(model, scored, scorer, config, stage, args.full_scale)
+            stop = signals.stop_requested()  # then the evaluation was cut short, and the resume does it
+            if not stop:
                 run.save_if_best(scores if split == "val" else {}, args.max_eval)
                 log.scores(split, scores)
         if draw and not stop:
-            log.picture("samples", visualize_samples(model, scored, config, args.max_eval) if stage == 2 else None)
-            log.picture(split, visualize(model, held_out, config, args.max_eval))
+            if stage == 2:
+                log.picture("samples", visualize_samples(model, scored, config, args.max_eval))
+            log.picture(split, visualize(model, shapes[split], config, args.max_eval))
             log.picture("train", visualize(model, train_set, config, args.max_eval))
-        if stop or ((validate or draw) and signals.stop_requested()):
+            stop = signals.stop_requested()
+        if stop:
             break
-        if join and not first:
+        if vae_is_done and it > start:
             step = stage_step(model, optimizer, scaler, config, stage=2)
     log.close()
 
+
+# Programs that import this script may still use the released names, given as new="old". A copy can drop this.
+Hint = ConditionFeatures
+Judge = SampleScorer
+mean_of = ranks.mean_of
+keep_released_names(globals(), end_phase="mark", scorer="judge", features="hint", conditions="wishes")
+keep_released_names(globals(), global_latent="whole", all_points="whole")
 
 if __name__ == "__main__":
     run_main(main)

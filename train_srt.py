@@ -52,13 +52,25 @@ from torch.utils.data import default_collate
 
 from common.core import ranks, signals
 from common.core.checkpoint import check_format, load_state, load_weights, read_torch_file
-from common.core.config import CONFIGS, load_config, split_overrides
+from common.core.config import (
+    CONFIGS,
+    Count,
+    Fraction,
+    Free,
+    Positive,
+    Weight,
+    Whole,
+    convert,
+    load_config,
+    split_overrides,
+)
+from common.core.config_help import describe_config, list_keys
 from common.core.cpu import tune_cpu
 from common.core.errors import UserError, printable, require, run_main
 from common.core.files import file_name
 from common.core.loader import micro_batches, prefetch, take, to_device, until_stopped
 from common.core.order import item_at, random_for, seed_from
-from common.core.schema import Count, Fraction, Free, Positive, Weight, Whole, convert
+from common.core.released import keep_released_names
 from common.data.capture_sets import Captures, find_captures
 from common.data.demo_scenes import demo_scenes
 from common.data.frustums import Frustum, cut_frustum, stack_frustums
@@ -76,11 +88,10 @@ from common.methods import cost_volume, plane_sweep
 from common.methods.cost_volume import NOISE, Sweep, blur, double, halve, log_scale, ramp
 from common.nn.block_diagonal import along_diagonal, transform
 from common.nn.layers import Dropout, RMSNorm
-from common.nn.muon import Muon
+from common.nn.optimizers import Muon
 from common.nn.unet import UNet
 from common.training.log import Log, describe_model, format_scores, json_row, progress
-from common.training.run import Run
-from common.training.run_folder import run_folder
+from common.training.run import Run, run_folder
 from common.training.speed import report_speed
 
 STRIDE = 16  # pixels between the cascade's coarsest features; its windows start and end at multiples of this
@@ -91,14 +102,14 @@ REACH = 176  # no pixel of the cascade's output depends on rays farther away tha
 
 @dataclass
 class DataConfig:
-    dataset: Literal["msn", "nmr", "clevrtr", "re10k", "demo", "captures"] = "msn"
-    path: Free[str | None] = None
-    num_input_views: Free[Count] = 5
-    num_target_views: Free[Count] = 5
+    dataset: Literal["msn", "nmr", "clevrtr", "re10k", "demo", "captures"] = "msn"  # the format; demo is built in
+    path: Free[str | None] = None  # the data's folder; DATAPATH overrides it
+    num_input_views: Free[Count] = 5  # that the model sees
+    num_target_views: Free[Count] = 5  # that it must predict
     num_points: Free[Count] = 2560  # target pixels a scene, shared equally among its target views
     downsample: Free[Whole] = 0  # inputs keep every 2^downsample-th row and column
     image_size: tuple[Count, Count] = (128, 128)  # height and width of demo and re10k images; others keep their own
-    demo_scenes: Count = 1000
+    demo_scenes: Count = 1000  # demo: how many to train on
     kubric_basis: bool = True  # clevrtr: false reverses the cameras' x and y axes, as most of GTA's weights expect
     frame_gap: Free[tuple[Count, Count]] = (25, 45)  # re10k: least and most frames from first input to last
     eval_index: Free[str | None] = None  # re10k: pixelSplat's file of evaluation frames
@@ -113,17 +124,17 @@ class DataConfig:
 @dataclass
 class ModelArgs:
     dim: Count = 768  # of the scene's tokens
-    heads: Count = 8
+    heads: Count = 8  # of attention
     encoder_blocks: Count = 5
     decoder_blocks: Count = 2
     dropout: Fraction = 0.01
-    triv: Whole = 0  # tsrt, fast: a head's channels that no transform touches,
-    se3: Whole = 48  # those that the camera's pose transforms, in blocks of 4,
-    so3: Whole = 24  # its rotation, in blocks of 3 + 5,
-    so2: Whole = 24  # and the place in the image, in blocks of 2 + 2
-    conv_dim: Count = 768  # srt, tsrt: width of the last convolution
+    triv: Whole = 0  # tsrt, fast: a head's channels that no transform touches
+    se3: Whole = 48  # tsrt, fast: its channels that the camera's pose transforms, in blocks of 4
+    so3: Whole = 24  # tsrt, fast: those that the camera's rotation transforms, in blocks of 3 + 5
+    so2: Whole = 24  # tsrt, fast: those that the place in the image turns, in blocks of 2 + 2
+    conv_dim: Count = 768  # srt, tsrt: width of the last convolution, if conv_blocks is 3
     conv_blocks: Count = 3  # srt, tsrt: each halves the image
-    query_dim: Count = 180  # srt, tsrt
+    query_dim: Count = 180  # srt, tsrt: width of a pixel's query
     render_dim: Count = 1536  # srt, tsrt: width of the MLP that ends in a colour
     pos_start_octave: int = -5  # srt: lowest octave in the code of a ray's origin
     patch_size: Count = 8  # fast: side of an input token and of a query
@@ -132,7 +143,7 @@ class ModelArgs:
     sweep_range: tuple[Positive, Positive] = (0.55, 1.7)  # fast: the nearest and the farthest, in camera distances
     channels: Count = 16  # cascade: of its networks' finest levels
     planes: Free[Count] = 40  # cascade: disparities of the first sweep
-    candidates: Count = 6  # cascade: disparities of the second, which each pixel has for itself
+    candidates: Count = 6  # cascade: disparities of the second sweep, which each pixel has for itself
 
 
 @dataclass
@@ -142,44 +153,47 @@ class ModelConfig:
 
     @property
     def query_size(self) -> int:
+        """The side of the square of pixels that one query predicts."""
         return self.args.patch_size if self.model_type == "fast" else 1
 
 
 @dataclass
 class TrainingConfig:
-    batch_size: Count = 64  # over all ranks
+    batch_size: Count = 64  # scenes or crops, over all ranks
     micro_batch_size: Count | None = None  # scenes in one forward pass of one rank; gradients are accumulated
-    max_it: Count = 1_000_000
-    lr: Positive = 1e-4
-    lr_warmup: Whole = 2500
-    decay_it: Count = 4_000_000
+    max_it: Count = 1_000_000  # updates in all
+    lr: Positive = 1e-4  # the peak rate
+    lr_warmup: Whole = 2500  # updates over which the rate rises from 0
+    decay_it: Count = 4_000_000  # the rate then falls by the factor decay_rate in every so many updates
     decay_rate: Positive = 0.16
     noadamW: bool = False  # Adam without weight decay
     muon: bool = False  # Muon for the hidden layers' matrices
     grad_clip: Weight = 0.0  # largest gradient norm; 0 turns it off
-    mixed_prec: bool = True
-    compile: bool = False
-    num_workers: Whole = 4
-    print_every: Whole = 100
+    mixed_prec: bool = True  # bf16 on a GPU, or fp16 if it lacks that; nothing on a CPU
+    compile: bool = False  # torch.compile the model for training
+    num_workers: Whole = 4  # loader processes of each rank
+    print_every: Whole = 100  # updates between log lines; for this and the next four, 0 means not periodically
     validate_every: Whole = 10_000
     visualize_every: Whole = 10_000
-    checkpoint_every: Whole = 1000
-    backup_every: Whole = 25_000
+    checkpoint_every: Whole = 1000  # model.pt
+    backup_every: Whole = 25_000  # model_<it>.pt
     keep_backups: Whole = 0  # 0 keeps all
-    speed_test_steps: Count = 100
-    model_selection_metric: Literal["psnr", "mse", "ssim"] = "psnr"
+    speed_test_steps: Count = 100  # that --speed_test times
+    model_selection_metric: Literal["psnr", "mse", "ssim"] = "psnr"  # the score that selects model_best.pt
     model_selection_mode: Literal["maximize", "minimize"] = "maximize"
 
 
 @dataclass
 class Config:
-    seed: Whole = 0
+    seed: Whole = 0  # of the weights, the data's order and all noise
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     training: TrainingConfig = field(default_factory=TrainingConfig)
 
     def __post_init__(self) -> None:
-        data, args, training = self.data, self.model.args, self.training
+        data = self.data
+        args = self.model.args
+        training = self.training
         require(args.dim % args.heads == 0, "model.args.dim must be a multiple of model.args.heads")
         require(args.conv_dim >= 8, "model.args.conv_dim must be at least 8")
         is_cascade = self.model.model_type == "cascade"
@@ -191,7 +205,8 @@ class Config:
             require(data.hold_out_every != 1, "data.hold_out_every=1 would leave no photo as an input")
             require(args.planes >= 2, "model.args.planes must be at least 2")
         if self.model.model_type in ("tsrt", "fast"):
-            head, blocks = args.dim // args.heads, args.triv + args.se3 + args.so3 + args.so2
+            head = args.dim // args.heads
+            blocks = args.triv + args.se3 + args.so3 + args.so2
             require(blocks == head, f"model.args.triv + se3 + so3 + so2 is {blocks}, but dim / heads is {head}")
             for name, size in (("se3", 4), ("so3", 8), ("so2", 4)):
                 require(getattr(args, name) % size == 0, f"model.args.{name} must be a multiple of {size}")
@@ -215,6 +230,7 @@ class Views(NamedTuple):
     inputs: Cameras  # [V]
     target_images: Tensor
     targets: Cameras
+    target_extras: dict[str, Tensor] = {}  # [V, H, W, ...] each: whatever else the scene has, such as depths
 
 
 class Batch(NamedTuple):
@@ -223,9 +239,11 @@ class Batch(NamedTuple):
     targets: Cameras  # [B, V]
     corners: Tensor  # [B, V, N, 2]: the first pixel of each query
     colours: Tensor  # [B, V, N, S, 3] uint8
+    extras: dict[str, Tensor] = {}  # [B, V, N, S, ...] each, at the same pixels, for a copy's own loss
 
 
 def open_scenes(data: DataConfig, split: str, needed: bool = True) -> Scenes:
+    """One split, which may be empty unless it is `needed`. A new format is one more branch here."""
     if data.dataset == "demo":
         require(data.path is None, f"data.dataset is demo, which reads no files, yet the data path is {data.path}")
         return demo_scenes(split, data.demo_scenes, data.num_input_views + data.num_target_views, data.image_size)
@@ -236,36 +254,45 @@ def open_scenes(data: DataConfig, split: str, needed: bool = True) -> Scenes:
 
 def pick_views(scenes: Scenes, data: DataConfig, index: int, rng: np.random.Generator | None = None) -> Views:
     """Random views of a scene for training; without `rng`, the fixed ones for evaluation."""
-    scene, inputs, targets = scenes.read(index), data.num_input_views, data.num_target_views
+    scene = scenes.read(index)
     count = len(scene.world_to_camera)
+    num_inputs = data.num_input_views
+    num_views = num_inputs + data.num_target_views
     order = list(scene.eval_views or range(count)) if rng is None else rng.permutation(count).tolist()
-    if data.dataset == "re10k":
+    if data.dataset == "re10k":  # a video, in which the targets lie between the inputs
         if scene.eval_views is None:
-            order = re10k.pick_frames(count, inputs, targets, data.frame_gap, rng)
-        scene = re10k.with_unit_baseline(scene, order[0], order[:inputs][-1])
-    wanted = f"data.num_input_views + data.num_target_views is {inputs + targets}"
-    require(inputs + targets <= len(order), f"scene {scene.name} has {len(order)} views, but {wanted}")
-    seen = cameras.subsample(*scene.load(order[:inputs]), step=2**data.downsample)
-    return Views(scene.name, *seen, *scene.load(order[inputs : inputs + targets]))
+            order = re10k.pick_frames(count, num_inputs, data.num_target_views, data.frame_gap, rng)
+        scene = re10k.with_unit_baseline(scene, order[0], order[:num_inputs][-1])
+    wanted = f"data.num_input_views + data.num_target_views is {num_views}"
+    require(num_views <= len(order), f"scene {scene.name} has {len(order)} views, but {wanted}")
+
+    images, inputs = scene.load(order[:num_inputs])
+    images, inputs = cameras.subsample(images, inputs, step=2**data.downsample)
+    target_images, targets = scene.load(order[num_inputs:num_views])
+    target_extras = scene.load_extras(order[num_inputs:num_views], target_images.shape[1:3])
+    return Views(scene.name, images, inputs, target_images, targets, target_extras)
 
 
 def sample_queries(views: Views, num_points: int, size: int, rng: np.random.Generator) -> Batch:
     """Different squares of size x size pixels from each target view. The result has no B yet."""
     count, height, width, _ = views.target_images.shape
     require(min(height, width) >= size, f"scene {views.name} has images smaller than model.args.patch_size")
-    queries = patches.sample(views.target_images, num_points // (count * size**2), size, rng)
-    return Batch(views.images, views.inputs, views.targets, *queries)
+    corners, colours = patches.sample(views.target_images, num_points // (count * size**2), size, rng)
+    extras = {name: patches.gather(values, corners, size) for name, values in views.target_extras.items()}
+    return Batch(views.images, views.inputs, views.targets, corners, colours, extras)
 
 
 def make_batch(scenes: Scenes | Captures, config: Config, slots: range, it: int) -> "Batch | Crops":
     """One rank's part of batch `it`. Each scene depends only on the seed and its place in the stream."""
     if isinstance(scenes, Captures):
         return make_crops(scenes, config, slots, it)
-    examples, sizes = [], {}
+    examples = []
+    sizes = {}  # a scene's name for each size of images
     for slot in slots:
         position = it * config.training.batch_size + slot
         rng = random_for(config.seed, "train", position)
-        views = pick_views(scenes, config.data, item_at(position, config.seed, scenes.file_sizes), rng)
+        index = item_at(position, config.seed, scenes.file_sizes)
+        views = pick_views(scenes, config.data, index, rng)
         examples.append(sample_queries(views, config.data.num_points, config.model.query_size, rng))
         sizes[views.images.shape, views.target_images.shape] = views.name
     require(len(sizes) == 1, f"the images of scenes {' and '.join(sizes.values())} differ in size")
@@ -282,13 +309,13 @@ class Crops(NamedTuple):
     truth: Tensor  # [B, h, w, 4] uint8, with 0 in the last channel where the photo is masked
 
 
-def open_data(data: DataConfig, split: str, needed: bool = True, whole_folder: bool = False) -> Scenes | Captures:
-    """A split of any data set. With `whole_folder`, a flat folder of captures is not split."""
+def open_data(data: DataConfig, split: str, needed: bool = True, take_all: bool = False) -> Scenes | Captures:
+    """A split of any data set. With `take_all`, a flat folder of captures is not split."""
     if data.dataset != "captures":
         return open_scenes(data, split, needed)
-    folders, is_one_capture = find_captures(data.path, split, whole_folder)
+    folders, is_one_capture = find_captures(data.path, split, take_all)
     hold_out_every = data.hold_out_every
-    if split == "train" and not is_one_capture:  # other captures are held out whole
+    if split == "train" and not is_one_capture:  # other captures serve for validation
         hold_out_every = 0
     elif split != "train" and not hold_out_every and not needed:
         folders = []
@@ -303,22 +330,24 @@ def sample_crop(capture: PosedCapture, data: DataConfig, rng: np.random.Generato
     others = capture.by_nearness(camera)
     others = others[others != number]
     count = data.num_input_views
-    inputs = rng.permutation(others[: count + rng.integers(3)])[:count]
-    presence = (np.arange(count) < len(inputs)).astype(float)  # too few photos are repeated, with no effect
-    if len(inputs) > 2 and rng.random() < 0.1:  # as in a film
+    inputs = rng.permutation(others[: count + rng.integers(3)])[:count]  # now and then not quite the nearest
+    presence = (np.arange(count) < len(inputs)).astype(float)  # if photos run short, repeats get presence 0
+    if len(inputs) > 2 and rng.random() < 0.1:  # an input that is fading in or out, as in a film
         presence[0] = rng.random()
     shot = Shot(camera, np.resize(inputs, count), presence, capture.disparities(camera, np.array([number])))
 
     size = data.crop_size
     last = np.maximum(np.array(camera.size) - size, 0)
-    top, left = rng.integers(-size // 4, last + size // 4 + 1).clip(0, last)  # borders are hard, so they come often
+    corner = rng.integers(-size // 4, last + size // 4 + 1)  # borders are hard, so aim past them,
+    top, left = corner.clip(0, last)  # and crops land on them often
     frustum = cut_frustum(capture, shot, range(top, top + size), range(left, left + size))
     square = photo[top : top + size, left : left + size]
     missing = size - np.array(square.shape[:2])  # of a tiny photo; zeros count as masked
     truth = torch.from_numpy(np.pad(square, ((0, missing[0]), (0, missing[1]), (0, 0))))
     if rng.random() < data.occluders:
-        for place in np.sort(rng.uniform(0.5, 1, rng.integers(1, 3))):
-            frustum, truth = add_occluder(frustum, truth, capture.view(rng.choice(inputs)).image, place, rng)
+        for place in np.sort(rng.uniform(0.5, 1, rng.integers(1, 3))):  # one or two, in the nearer half of the range
+            texture = capture.view(rng.choice(inputs)).image
+            frustum, truth = add_occluder(frustum, truth, texture, place, rng)
     return augment(Crops(frustum, truth), rng)
 
 
@@ -353,10 +382,11 @@ def make_crops(captures: Captures, config: Config, slots: range, it: int) -> Cro
         position = it * config.training.batch_size + slot
         rng = random_for(config.seed, "train", position)
         drawn = item_at(position, config.seed, (CROPS_AN_EPOCH,) * len(captures)) // CROPS_AN_EPOCH
-        for index in (drawn, *rng.integers(len(captures), size=200).tolist()):  # others stand in for a faulty one
+        stand_ins = rng.integers(len(captures), size=200).tolist()  # in case it is faulty
+        for index in (drawn, *stand_ins):
             with captures.skipping_faults(index):
                 crops.append(sample_crop(captures.open(index), config.data, rng))
-                captures.check_poses(index)
+                captures.check_poses(index)  # which only warns
                 break
         else:
             raise UserError("hardly any of the photos to train on can be used")
@@ -367,24 +397,30 @@ def make_crops(captures: Captures, config: Config, slots: range, it: int) -> Cro
 
 
 class Transforms(NamedTuple):
-    """Each token's block-diagonal matrix D (GTA, eq. 4): blocks of its view, then 2x2 turns of its own."""
+    """Each token's block-diagonal matrix T (GTA, eq. 4): blocks of its view, then 2x2 turns of its own."""
 
-    matrix: Tensor  # [B, V, d - so2, d - so2]: the triv, se3 and so3 blocks of D
-    inverse: Tensor  # those of D^-1
-    cos: Tensor  # [B, V, N, 1, so2 / 2]: of the angles by which D^-1 turns
+    matrix: Tensor  # [B, V, d - so2, d - so2]: the triv, se3 and so3 blocks of T
+    inverse: Tensor  # those of T^-1
+    cos: Tensor  # [B, V, N, 1, so2 / 2]: of the angles by which T^-1 turns
     sin: Tensor
 
 
 def make_transforms(args: ModelArgs, views: Cameras, pixels: Tensor, with_intrinsics: bool = False) -> Transforms:
     """The transforms of tokens that stand at `pixels` [..., N, 2]."""
     pose = cameras.projection(views) if with_intrinsics else views.world_to_camera
-    harmonics = [*cameras.rotate_harmonics(views.world_to_camera[..., :3, :3])] * (args.so3 // 8)
-    one, empty = pose[..., 3:, 3:], pose[..., :0, :0]  # the blocks of a triv channel, and of a head that only turns
-    blocks = [*[one] * args.triv, *[pose] * (args.se3 // 4), *harmonics]
-    inverses = [*[one] * args.triv, *[torch.linalg.inv_ex(pose).inverse] * (args.se3 // 4), *(x.mT for x in harmonics)]
-    matrix, inverse = (along_diagonal([empty, *each]).float() for each in (blocks, inverses))
-    frequencies = cameras.frequencies(2 - args.so2 // 4, args.so2 // 4, pose.device)  # up to one turn across the image
-    angles = (frequencies[:, None] * (pixels / views.size[:, :, None])[..., None, :]).flatten(-2)[..., None, :]
+    empty = pose[..., :0, :0]  # so that there is a block even if all channels only turn
+    triv = [pose[..., 3:, 3:]] * args.triv  # each a 1x1 identity
+    se3 = [pose] * (args.se3 // 4)
+    se3_inverse = [torch.linalg.inv_ex(pose).inverse] * (args.se3 // 4)
+    so3 = [*cameras.rotate_harmonics(views.world_to_camera[..., :3, :3])] * (args.so3 // 8)
+    so3_inverse = [block.mT for block in so3]
+    matrix = along_diagonal([empty, *triv, *se3, *so3]).float()
+    inverse = along_diagonal([empty, *triv, *se3_inverse, *so3_inverse]).float()
+
+    octaves = args.so2 // 4  # each turns one pair of channels by the row, and one by the column
+    frequencies = cameras.frequencies(2 - octaves, octaves, pose.device)  # up to one turn across the image
+    places = pixels / views.size[:, :, None]  # from 0 to 1
+    angles = (frequencies[:, None] * places[..., None, :]).flatten(-2)[..., None, :]
     return Transforms(matrix, inverse, angles.cos(), angles.sin())
 
 
@@ -398,20 +434,30 @@ def mlp(widths: list[int], activation: Callable[[], nn.Module]) -> nn.Sequential
     return nn.Sequential(*layers[:-1])
 
 
+def heads_first(x: Tensor) -> Tensor:
+    """[B, V, N, heads, d] as [B, heads, V N, d]: the tokens of all views attend together."""
+    return x.flatten(1, 2).transpose(1, 2)
+
+
 class Block(nn.Module):
-    """Pre-norm attention and MLP on x [B, V, N, C]. With transforms, token i reads token j through D_i D_j^-1."""
+    """Pre-norm attention and MLP on x [B, V, N, C].
+
+    Given the transforms `at` the tokens' places, token i reads token j through T_i T_j^-1. srt has none.
+    """
 
     is_translation: Tensor
 
     def __init__(self, config: ModelConfig, width: int) -> None:
         super().__init__()
-        args, fast = config.args, config.model_type == "fast"
+        args = config.args
+        fast = config.model_type == "fast"
         self.heads = args.heads
         self.norm = nn.LayerNorm(width)
         self.to_q = nn.Linear(width, args.dim, bias=False)
         self.to_kv = nn.Linear(args.dim, 2 * args.dim, bias=False)
         self.to_out = nn.Linear(args.dim, width)
-        self.q_norm, self.k_norm = (RMSNorm(args.dim // args.heads) if fast else nn.Identity() for _ in "qk")
+        self.q_norm = RMSNorm(args.dim // args.heads) if fast else nn.Identity()
+        self.k_norm = RMSNorm(args.dim // args.heads) if fast else nn.Identity()
         self.dropout = Dropout(args.dropout)
         widen, gelu, narrow = mlp([width, 2 * args.dim, width], nn.GELU)
         self.mlp = nn.Sequential(nn.LayerNorm(width), widen, gelu, self.dropout, narrow)
@@ -425,13 +471,15 @@ class Block(nn.Module):
 
         self.translation_scale = None
         if config.model_type != "srt" and args.se3:
-            self.translation_scale = nn.Parameter(torch.tensor([1.0 if fast else 0.01]))
+            first_scale = 1.0 if fast else 0.01  # fast's poses are already in camera distances; the other is GTA's
+            self.translation_scale = nn.Parameter(torch.tensor([first_scale]))
             in_pose = cameras.rigid(torch.zeros(3, 3), torch.ones(3)).triu(1)  # ones where a pose has its translation
-            in_matrix = F.pad(torch.block_diag(*[in_pose] * (args.se3 // 4)), (args.triv, args.so3) * 2)
+            in_poses = torch.block_diag(*[in_pose] * (args.se3 // 4))
+            in_matrix = F.pad(in_poses, (args.triv, args.so3, args.triv, args.so3))
             self.register_buffer("is_translation", in_matrix.bool(), persistent=False)
 
     def scaled(self, at: Transforms) -> tuple[Tensor, Tensor]:
-        """The views' blocks of D and of D^-1, with this layer's own unit of length."""
+        """The views' blocks of T and of T^-1, with this layer's own unit of length."""
         if self.translation_scale is None:
             return at.matrix, at.inverse
         factors = torch.where(self.is_translation, self.translation_scale, 1)
@@ -441,9 +489,12 @@ class Block(nn.Module):
         k, v = self.to_kv(tokens).unflatten(-1, (2, self.heads, -1)).unbind(-3)  # [B, V, N, heads, d]
         k = self.k_norm(k)
         if at is not None:
-            matrix, inverse = self.scaled(at)
-            k, v = (transform(x, inverse, at.cos, at.sin, matrix) for x in (k, v))  # D^-1 k, D^-1 v
-        return k.flatten(1, 2).transpose(1, 2), v.flatten(1, 2).transpose(1, 2)  # [B, heads, V N, d]
+            matrix, inverse = self.scaled(
+                at
+            )  # `transform`'s last argument undoes it, so that its input need not be kept
+            k = transform(k, inverse, at.cos, at.sin, matrix)  # T^-1 k
+            v = transform(v, inverse, at.cos, at.sin, matrix)  # T^-1 v
+        return heads_first(k), heads_first(v)
 
     def forward(self, x: Tensor, at: Transforms | None, memory: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """Attend to the keys and values in `memory`, or else among all views of x."""
@@ -452,19 +503,36 @@ class Block(nn.Module):
         q = self.q_norm(self.to_q(normed).unflatten(-1, (self.heads, -1)))  # [B, V, N, heads, d]
         if at is not None:
             matrix, inverse = self.scaled(at)
-            q = transform(q, matrix.mT, at.cos, at.sin, inverse.mT)  # D^T q
-        out = F.scaled_dot_product_attention(q.flatten(1, 2).transpose(1, 2), k, v).transpose(1, 2).reshape(q.shape)
+            q = transform(q, matrix.mT, at.cos, at.sin, inverse.mT)  # T's transpose times q; it turns as T^-1 does
+        out = F.scaled_dot_product_attention(heads_first(q), k, v)
+        out = out.transpose(1, 2).reshape(q.shape)
         if at is not None:
-            out = transform(out, matrix, at.cos, -at.sin)  # D out
+            out = transform(out, matrix, at.cos, -at.sin)  # T out
         x = x + self.dropout(self.to_out(out.flatten(-2)))
-        # The backward pass redoes the GELU and its dropout, but no product, which saves keeping the widest tensors.
-        return x + self.dropout(checkpoint(self.mlp[2:], self.mlp[:2](x), use_reentrant=False))
+
+        # The backward pass redoes the GELU and its dropout, which saves keeping the widest tensors. It then has all
+        # that it needs, and stops before the last product.
+        widened = self.mlp[:2](x)
+        return x + self.dropout(checkpoint(self.mlp[2:], widened, use_reentrant=False))
+
+
+class Encoding(NamedTuple):
+    """What the encoder hands to the decoder."""
+
+    memory: list[tuple[Tensor, Tensor]]  # each decoder block's keys and values
+    reference: Tensor  # [B, 1, 4, 4]: the first input camera, to which all poses are relative
+    images: Tensor  # [B, V, H, W, 3]
+    inputs: Cameras
+
+
+RAY_OCTAVES = 15
+RAY_CODE = 2 * 6 * RAY_OCTAVES  # a sine and a cosine, for three numbers of an origin and three of a direction
 
 
 def ray_code(args: ModelArgs, views: Cameras, pixels: Tensor) -> Tensor:
-    """SRT's 180 numbers for the ray of each pixel [..., N, 2]: 15 octaves of its origin, then of its direction."""
-    direction = cameras.octaves(cameras.ray_directions(views, pixels), first=0, count=15)
-    origin = cameras.octaves(cameras.positions(views), first=args.pos_start_octave, count=15)
+    """SRT's code [..., N, RAY_CODE] for the ray of each pixel [..., N, 2]: its origin's, then its direction's."""
+    direction = cameras.octaves(cameras.ray_directions(views, pixels), first=0, count=RAY_OCTAVES)
+    origin = cameras.octaves(cameras.positions(views), first=args.pos_start_octave, count=RAY_OCTAVES)
     return torch.cat([origin[:, :, None].expand_as(direction), direction], -1)
 
 
@@ -473,9 +541,11 @@ class PixelEncoder(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.args, self.geometric = config.args, config.model_type == "tsrt"
+        self.args = config.args
+        self.geometric = config.model_type == "tsrt"  # then cameras enter through the attention, and not as ray codes
         self.convs = nn.Sequential()
-        channels, width = 3 if self.geometric else 3 + 180, self.args.conv_dim // 8
+        channels = 3 if self.geometric else 3 + RAY_CODE
+        width = self.args.conv_dim // 8  # which three blocks double to conv_dim
         for _ in range(self.args.conv_blocks):
             self.convs.extend([nn.Conv2d(channels, width, 3, 1, 1, bias=False), nn.ReLU(inplace=True)])
             self.convs.extend([nn.Conv2d(width, 2 * width, 3, 2, 1, bias=False), nn.ReLU(inplace=True)])
@@ -485,12 +555,14 @@ class PixelEncoder(nn.Module):
 
     def forward(self, images: Tensor, views: Cameras) -> tuple[Tensor, Transforms | None]:
         B, V, H, W, _ = images.shape
-        stride, at = 2**self.args.conv_blocks, None
         if self.geometric:
-            at = make_transforms(self.args, views, cameras.shared_grid(H, W, stride, images.device) + stride // 2)
+            stride = 2**self.args.conv_blocks
+            middles = cameras.shared_grid(H, W, stride, images.device) + stride // 2
+            at = make_transforms(self.args, views, middles)
         else:
             rays = ray_code(self.args, views, cameras.shared_grid(H, W, 1, images.device))
             images = torch.cat([images, rays.view(B, V, H, W, -1)], -1)
+            at = None
         features = self.convs(images.flatten(0, 1).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # channels stay last
         x = self.to_tokens(features.reshape(B, V, -1, features.shape[-1])).float()  # [B, V, N, C]
         for block in self.blocks:
@@ -503,30 +575,40 @@ class PixelDecoder(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.args, self.geometric = config.args, config.model_type == "tsrt"
-        if self.geometric:
+        self.args = config.args
+        self.geometric = config.model_type == "tsrt"
+        if self.geometric:  # all pixels start from one query, and differ only in their transforms
             self.query = nn.Parameter(torch.randn(self.args.query_dim))
         else:
-            self.query_mlp = mlp([180, 360, self.args.query_dim], nn.ReLU)
+            self.query_mlp = mlp([RAY_CODE, 2 * RAY_CODE, self.args.query_dim], nn.ReLU)
         self.blocks = nn.ModuleList(Block(config, self.args.query_dim) for _ in range(self.args.decoder_blocks))
         widths = [self.args.query_dim, *[self.args.render_dim] * 4, 3]
         self.render_mlp = mlp(widths, partial(nn.LeakyReLU, inplace=True))
 
-    def forward(self, scene: "Encoding", views: Cameras, pixels: Tensor) -> Tensor:
+    def forward(self, scene: Encoding, views: Cameras, pixels: Tensor) -> Tensor:
         if self.geometric:
-            x, at = self.query.expand(*pixels.shape[:3], -1), make_transforms(self.args, views, pixels)
+            x = self.query.expand(*pixels.shape[:3], -1)
+            at = make_transforms(self.args, views, pixels)
         else:
-            x, at = self.query_mlp(ray_code(self.args, views, pixels)).float(), None
+            x = self.query_mlp(ray_code(self.args, views, pixels)).float()
+            at = None
         for block, memory in zip(self.blocks, scene.memory, strict=True):
             x = block(x, at, memory)
         colours = self.render_mlp(x.flatten(0, 2))  # flat, or each in-place activation would copy its gradient
         return colours.float().sigmoid().view(*x.shape[:3], 1, 3)
 
 
+COLOUR_GAIN = 4  # brings a colour's difference from the scene's mean to about 1
+OUTPUT_DIVISOR = 8  # keeps the colours that an untrained layer adds small
+LOGIT_GAIN = 4  # lets the choice of a depth sharpen in few steps
+
+
 def locate_patches(args: ModelArgs, views: Cameras, corners: Tensor) -> tuple[Tensor, Transforms]:
     """The Plucker coordinates [B, V, N, 6] of each patch's middle ray, and the patches' transforms."""
-    views, middles = cameras.in_units_of(views, args.camera_distance), corners + (args.patch_size - 1) / 2
-    return cameras.plucker(views, middles).float(), make_transforms(args, views, middles, with_intrinsics=True)
+    views = cameras.in_units_of(views, args.camera_distance)
+    middles = corners + (args.patch_size - 1) / 2
+    rays = cameras.plucker(views, middles).float()
+    return rays, make_transforms(args, views, middles, with_intrinsics=True)
 
 
 class PatchEncoder(nn.Module):
@@ -535,13 +617,16 @@ class PatchEncoder(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.args = args = config.args
-        self.from_colours, self.from_ray = nn.Linear(3 * args.patch_size**2, args.dim), nn.Linear(6, args.dim)
+        self.from_colours = nn.Linear(3 * args.patch_size**2, args.dim)
+        self.from_ray = nn.Linear(6, args.dim)
         self.blocks = nn.ModuleList(Block(config, args.dim) for _ in range(args.encoder_blocks))
         self.norm = nn.LayerNorm(args.dim)
 
     def forward(self, images: Tensor, views: Cameras) -> tuple[Tensor, Transforms]:
-        size, (H, W) = self.args.patch_size, images.shape[2:4]
-        colours = patches.cut(4 * (images - images.mean((1, 2, 3), keepdim=True)), size)
+        H, W = images.shape[2:4]
+        size = self.args.patch_size
+        mean = images.mean((1, 2, 3), keepdim=True)
+        colours = patches.cut(COLOUR_GAIN * (images - mean), size)  # [B, V, N, 3 S]
         rays, at = locate_patches(self.args, views, cameras.shared_grid(H, W, size, images.device))
         x = (self.from_colours(colours) + self.from_ray(rays)).float()
         for block in self.blocks:
@@ -559,87 +644,152 @@ class PatchDecoder(nn.Module):
         self.blocks = nn.ModuleList(Block(config, args.dim) for _ in range(args.decoder_blocks))
         self.to_colours = nn.Sequential(nn.LayerNorm(args.dim), nn.Linear(args.dim, 3 * args.patch_size**2))
 
-    def forward(self, scene: "Encoding", views: Cameras, corners: Tensor) -> Tensor:
+    def forward(self, scene: Encoding, views: Cameras, corners: Tensor) -> Tensor:
         rays, at = locate_patches(self.args, views, corners)
         x = self.from_ray(rays).float()
         for block, memory in zip(self.blocks, scene.memory, strict=True):
             x = block(x, at, memory)
-        return scene.images.mean((1, 2, 3), keepdim=True) + self.to_colours(x).float().unflatten(-1, (-1, 3)) / 8
+        mean = scene.images.mean((1, 2, 3), keepdim=True)
+        difference = self.to_colours(x).float().unflatten(-1, (-1, 3))  # [B, V, N, S, 3]
+        return mean + difference / OUTPUT_DIVISOR
 
 
 class SweepDecoder(nn.Module):
-    """The fast decoder with a plane sweep. A query chooses each pixel's depth, and corrects the colour seen there."""
+    """The fast decoder with a plane sweep. A query chooses each pixel's depth, and corrects the colour seen there.
+
+    The sweep looks up the inputs at D depths along each pixel's ray. Its features start with their mean colour under
+    each of a few sets of weights over the inputs, the weightings; the others say how well the inputs agree.
+    """
 
     def __init__(self, config: ModelConfig, width: int = 16) -> None:
         super().__init__()
         self.args = args = config.args
-        D, S = args.sweep_depths, args.patch_size**2
+        D = args.sweep_depths
+        S = args.patch_size**2
         self.depths = nn.Buffer(torch.tensor(np.geomspace(*args.sweep_range, D)).float(), persistent=False)
-        self.lift, self.match = nn.Linear(plane_sweep.FEATURES, width), nn.Linear(width, width, bias=False)
-        self.from_ray, self.from_sweep = nn.Linear(6, args.dim), nn.Linear(D * width, args.dim)
+        self.lift = nn.Linear(plane_sweep.FEATURES, width)
+        self.match = nn.Linear(width, width, bias=False)
+        self.from_ray = nn.Linear(6, args.dim)
+        self.from_sweep = nn.Linear(D * width, args.dim)
         self.blocks = nn.ModuleList(Block(config, args.dim) for _ in range(args.decoder_blocks))
-        self.to_depths, self.to_logit = nn.Linear(args.dim, D * width), nn.Linear(width, 1, bias=False)
-        self.mlp = mlp([args.dim + S * plane_sweep.FEATURES, 4 * args.dim, S * (plane_sweep.WEIGHTINGS + 3)], nn.GELU)
+        self.to_depths = nn.Linear(args.dim, D * width)
+        self.to_logit = nn.Linear(width, 1, bias=False)
+        outputs = 3 + plane_sweep.WEIGHTINGS  # for a pixel: a correction, and a logit for each weighting
+        self.mlp = mlp([args.dim + S * plane_sweep.FEATURES, 4 * args.dim, S * outputs], nn.GELU)
         nn.init.zeros_(self.mlp[-1].get_parameter("weight"))
 
-    def forward(self, scene: "Encoding", views: Cameras, corners: Tensor) -> Tensor:
-        args, mean = self.args, scene.images.mean((1, 2, 3), keepdim=True)
-        depths, size = args.camera_distance * self.depths, args.patch_size
-        seen = plane_sweep.sweep(4 * (scene.images - mean), scene.inputs, views, corners, size, depths)
-        lifted = self.lift(seen).relu()  # [B, V, N, S, depths, width]
-        rays, at = locate_patches(args, views, corners)
-        x = (self.from_ray(rays) + self.from_sweep(lifted.sum(3).flatten(-2) / size**2)).float()
+    def forward(self, scene: Encoding, views: Cameras, corners: Tensor) -> Tensor:
+        size = self.args.patch_size
+        depths = self.args.camera_distance * self.depths  # [D]
+        mean = scene.images.mean((1, 2, 3), keepdim=True)
+        centred = COLOUR_GAIN * (scene.images - mean)
+        seen = plane_sweep.sweep(centred, scene.inputs, views, corners, size, depths)  # [B, V, N, S, D, features]
+        lifted = self.lift(seen).relu()  # [B, V, N, S, D, width]
+
+        # A query starts from its ray and from what its patch shows at each depth, then reads the scene.
+        rays, at = locate_patches(self.args, views, corners)
+        patch_mean = lifted.sum(3).flatten(-2) / size**2  # [B, V, N, D width]
+        x = (self.from_ray(rays) + self.from_sweep(patch_mean)).float()
         for block, memory in zip(self.blocks, scene.memory, strict=True):
             x = block(x, at, memory)
-        x = F.layer_norm(x, [args.dim])
-        hidden = self.match(lifted) + self.to_depths(x).unflatten(-1, (1, len(depths), -1))
-        chosen = ((4 * self.to_logit(hidden.relu())).mT.softmax(-1) @ seen)[..., 0, :]  # [B, V, N, S, features]
-        out = self.mlp(torch.cat([x, chosen.flatten(-2)], -1)).float().unflatten(-1, (size**2, -1))
-        colours = chosen[..., : 3 * plane_sweep.WEIGHTINGS].unflatten(-1, (-1, 3))
-        return mean + (out[..., 3:, None].softmax(-2) * colours).sum(-2) / 4 + out[..., :3] / 8
+        x = F.layer_norm(x, [self.args.dim])
 
+        # Each pixel weighs the depths, by its own evidence and by the query's.
+        from_query = self.to_depths(x).unflatten(-1, (1, len(depths), -1))  # [B, V, N, 1, D, width]
+        hidden = (self.match(lifted) + from_query).relu()
+        probability = (LOGIT_GAIN * self.to_logit(hidden)).mT.softmax(-1)  # [B, V, N, S, 1, D]
+        surface = (probability @ seen)[..., 0, :]  # [B, V, N, S, features]
 
-class Encoding(NamedTuple):
-    memory: list[tuple[Tensor, Tensor]]  # each decoder block's keys and values
-    reference: Tensor  # [B, 1, 4, 4]: the first input camera, to which all poses are relative
-    images: Tensor  # [B, V, H, W, 3]
-    inputs: Cameras
+        # It blends the weightings' colours at that surface, and corrects the result.
+        out = self.mlp(torch.cat([x, surface.flatten(-2)], -1)).float().unflatten(-1, (size**2, -1))
+        correction = out[..., :3] / OUTPUT_DIVISOR
+        shares = out[..., 3:, None].softmax(-2)  # [B, V, N, S, weightings, 1]
+        colours = surface[..., : 3 * plane_sweep.WEIGHTINGS].unflatten(-1, (-1, 3))
+        blend = mean + (shares * colours).sum(-2) / COLOUR_GAIN
+        return blend + correction
 
 
 class SRT(nn.Module):
+    """Any of the three transformers."""
+
+    encoder: nn.Module
+    decoder: Any
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.query_size, fast = config.query_size, config.model_type == "fast"
-        self.encoder = PatchEncoder(config) if fast else PixelEncoder(config)
-        fast_decoder = SweepDecoder if config.args.sweep_depths else PatchDecoder
-        self.decoder: Any = fast_decoder(config) if fast else PixelDecoder(config)
+        self.query_size = config.query_size
+        if config.model_type == "fast":
+            self.encoder = PatchEncoder(config)
+            self.decoder = SweepDecoder(config) if config.args.sweep_depths else PatchDecoder(config)
+        else:
+            self.encoder = PixelEncoder(config)
+            self.decoder = PixelDecoder(config)
 
     def encode(self, images: Tensor, inputs: Cameras) -> Encoding:
-        images, reference = images / 255, inputs.world_to_camera[:, :1]
+        images = images / 255
+        reference = inputs.world_to_camera[:, :1]
         inputs = cameras.relative_to(inputs, reference)
         tokens, at = self.encoder(images, inputs)
-        return Encoding([block.keys_and_values(tokens, at) for block in self.decoder.blocks], reference, images, inputs)
+        memory = [block.keys_and_values(tokens, at) for block in self.decoder.blocks]  # once for all queries
+        return Encoding(memory, reference, images, inputs)
 
     def decode(self, scene: Encoding, targets: Cameras, corners: Tensor) -> Tensor:
-        """The colours [B, V, N, S, 3] of the queries at `corners` [B, V, N, 2]."""
+        """The colours [B, V, N, S, 3] of the queries at `corners` [B, V, N, 2].
+
+        A copy may add channels for its own loss; scores and pictures ignore them.
+        """
         return self.decoder(scene, cameras.relative_to(targets, scene.reference), corners)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.decode(self.encode(batch.images, batch.inputs), batch.targets, batch.corners)
+        scene = self.encode(batch.images, batch.inputs)
+        return self.decode(scene, batch.targets, batch.corners)
 
 
 # ---- Model: the cascade ----------------------------------------------------------------------------------------------
 
 
-class Rendering(NamedTuple):
-    image: Tensor  # [B, 3, h, w]
-    log_probability: Tensor  # [B, D, h / 2, w / 2]: that the surface lies on each plane
-    swept: Tensor  # [B, V, 3, D, h / 2, w / 2]: the inputs' colours on the planes,
+class Planes(NamedTuple):
+    """What the first sweep sees."""
+
+    features: Tensor  # [B, C, D, h / 4, w / 4]: mostly, how well the inputs agree
+    colours: Tensor  # [B, V, 3, D, h / 2, w / 2]: the inputs' on the planes,
     trust: Tensor  # [B, V, D, h / 2, w / 2]: and how far each counts
 
 
+class Rendering(NamedTuple):
+    image: Tensor  # [B, 3, h, w]
+    log_probability: Tensor  # [B, D, h / 2, w / 2]: that the surface lies on each plane
+    planes: Planes
+
+
+def ready_to_warp(frustum: Frustum) -> tuple[Tensor, Tensor]:
+    """The inputs as floats [B, V, 4, H, W], and projections [B, V, 3, 4] that hold for them at any resolution."""
+    images = frustum.images.movedim(-1, 2) / 255
+    return images, normalised(frustum.projections, *images.shape[-2:])
+
+
+def disparity_at(places: Tensor, frustum: Frustum) -> Tensor:
+    """Disparities [B, D, h, w] at places from 0 (far) to 1 (near). A frustum's unit of length is its nearest depth."""
+    far = frustum.far.view(-1, 1, 1, 1)
+    return far + (1 - far) * places
+
+
+def sweep_planes(frustum: Frustum, places: Tensor) -> Planes:
+    """Warp the inputs, at half size, onto planes at `places` [D, 1, 1] from 0 (far) to 1 (near)."""
+    images, projections = ready_to_warp(frustum)
+    evenly, by_closeness = cost_volume.weightings(frustum.positions, frustum.presence)
+    swept = cost_volume.sweep(halve(images), projections, halve(frustum.rays), disparity_at(places, frustum))
+    features = cost_volume.describe(swept, [evenly, by_closeness])
+    features = torch.cat([features, (2 * places - 1).expand_as(features[:, :1])], 1)
+    trust = (swept.seen + 0.01) * evenly  # never quite 0, as the loss divides by its sum
+    return Planes(features, swept.colours, trust)
+
+
 class DepthNetwork(nn.Module):
-    """A cost volume's features [B, C, D, h / 2, w / 2] to a logit for each disparity of each pixel, [B, D, h, w]."""
+    """A cost volume's features [B, C, D, h / 2, w / 2] to a logit for each disparity of each pixel, [B, D, h, w].
+
+    Here h x w are a sweep's own pixels, which for the first are half the target's.
+    """
 
     def __init__(self, features: int, widths: list[int], stride: tuple[int, int, int], cost_gain: float) -> None:
         super().__init__()
@@ -650,14 +800,17 @@ class DepthNetwork(nn.Module):
         self.to_logits.weight.data *= 0.1  # so that it starts as a plain sweep, which trusts the cost
 
     def forward(self, features: Tensor) -> Tensor:
-        features = features.movedim(1, -1)  # channels stay last in memory
+        # Channels are last in memory. Disparities are the last axis, as a CPU convolves a lone volume ten times more
+        # slowly if its first axis is short.
+        features = features.permute(0, 3, 4, 2, 1)  # [B, h / 2, w / 2, D, C]
         hidden = self.unet(self.lift(features).relu().movedim(-1, 1)).movedim(1, -1)
-        logits = 4 * self.to_logits(hidden).float() - self.cost_gain * features[..., cost_volume.COST, None]
-        return F.pixel_shuffle(logits.movedim(-1, 2), 2)[:, :, 0]
+        cost = features[..., cost_volume.COST, None]  # how much the inputs disagree
+        logits = LOGIT_GAIN * self.to_logits(hidden).float() - self.cost_gain * cost  # [B, h / 2, w / 2, D, 4]
+        return F.pixel_shuffle(logits.permute(0, 3, 4, 1, 2), 2)[:, :, 0]
 
 
 class InputNetwork(nn.Module):
-    """Judges each input at each candidate, beside the others, as IBRNet does (Wang et al. 2021)."""
+    """Weighs each input at each candidate, beside the others, as IBRNet does (Wang et al. 2021)."""
 
     def __init__(self, features: int, width: int) -> None:
         super().__init__()
@@ -670,7 +823,8 @@ class InputNetwork(nn.Module):
         """Better `shares` [B, V, K, h / 2, w / 2], and a summary [B, C, K, h / 2, w / 2] of features of that shape."""
         shares = shares[..., None]
         hidden = self.lift(torch.stack(features, -1)).relu_()
-        hidden = (self.from_own(hidden) + self.from_all((shares * hidden).sum(1, keepdim=True))).relu_()
+        consensus = (shares * hidden).sum(1, keepdim=True)
+        hidden = (self.from_own(hidden) + self.from_all(consensus)).relu_()
         shares = (2 * self.to_logit(hidden).float() + shares.log()).softmax(1)
         return shares[..., 0], (shares * hidden).sum(1).movedim(-1, 1)
 
@@ -729,7 +883,7 @@ class Candidates(NamedTuple):
     offset: Tensor  # [B, K, ...]: from that surface, in pixels of parallax, compressed by asinh
     roughness: Tensor  # [B, K, ...]: the same, from a smoothed surface
     speed: Tensor  # [B, V, 1, ...]: each input's parallax, in pixels for each unit of disparity
-    past_solid: Tensor  # [B, V, K, ...]: whether each input sees it, if the surface is a solid's front,
+    past_solid: Tensor  # [B, V, K, ...]: whether each input sees the candidate, if the surface is a solid's front,
     past_sheet: Tensor  # and if it is a thin sheet
 
 
@@ -740,41 +894,49 @@ class Cascade(nn.Module):
         super().__init__()
         self.args = args
         width = args.channels
+        # A weighting is a set of weights over the inputs. Both sweeps are summed up evenly and by the inputs' closeness
+        # to the target, and the second also by their visibility.
         coarse_features = cost_volume.width(weightings=2) + 1  # and the plane's place
         input_features = cost_volume.INPUT_FEATURES + 2  # and the two visibilities
         fine_features = cost_volume.width(weightings=3) + 3 + width  # and three of `Candidates`, and a summary
         self.coarse = DepthNetwork(coarse_features, [width, 2 * width, 3 * width], (2, 2, 2), cost_gain=4)
         self.inputs = InputNetwork(input_features, width)
-        self.fine = DepthNetwork(fine_features, [width, 2 * width], (1, 2, 2), cost_gain=1)
+        self.fine = DepthNetwork(fine_features, [width, 2 * width], (2, 2, 1), cost_gain=1)
         self.blender = Blender(width, view_clues=4, pixel_clues=5)  # as listed in `blend`
 
+    def places(self, frustum: Frustum) -> Tensor:
+        """Of the first sweep's planes, [D, 1, 1]."""
+        return ramp(self.args.planes, 0, 1, frustum.far.device)[:, None, None]
+
     def forward(self, crops: Crops) -> Rendering:
-        return self.render(crops.frustum)
+        planes = sweep_planes(crops.frustum, self.places(crops.frustum))
+        log_probability = self.coarse(planes.features).log_softmax(1)
+        return Rendering(self.finish(log_probability.detach(), crops.frustum), log_probability, planes)
 
-    def render(self, frustum: Frustum) -> Rendering:
-        images = frustum.images.movedim(-1, 2) / 255
-        projections = normalised(frustum.projections, *images.shape[-2:])
-        evenly, by_closeness = cost_volume.weightings(frustum.positions, frustum.presence)
+    def render(self, frustum: Frustum) -> Tensor:
+        """The same image in less memory, as it sweeps a few planes at a time and keeps only their features."""
+        features = [sweep_planes(frustum, few).features for few in self.places(frustum).split(4)]
+        return self.finish(self.coarse(torch.cat(features, 2)).log_softmax(1), frustum)
 
-        places = ramp(self.args.planes, 0, 1, images.device)[:, None, None]  # from far to near
-        first = cost_volume.sweep(halve(images), projections, halve(frustum.rays), disparity_at(places, frustum))
-        features = cost_volume.describe(first, [evenly, by_closeness])
-        features = torch.cat([features, (2 * places - 1).expand_as(features[:, :1])], 1)
-        log_probability = self.coarse(features).log_softmax(1)
-
-        candidates = self.propose(log_probability.detach(), frustum)
-        second = cost_volume.sweep(images, projections, frustum.rays, double(candidates.disparity))
-        probability, shares = self.weigh(second, candidates, frustum)
-        image = self.blend(second, probability, shares, candidates, frustum)
-        return Rendering(image, log_probability, first.colours, (first.seen + 0.01) * evenly)
+    def finish(self, log_probability: Tensor, frustum: Frustum) -> Tensor:
+        """The image [B, 3, h, w], by a second sweep at full size through each pixel's likely disparities."""
+        images, projections = ready_to_warp(frustum)
+        candidates = self.propose(log_probability, frustum)
+        swept = cost_volume.sweep(images, projections, frustum.rays, double(candidates.disparity))
+        probability, shares = self.weigh(swept, candidates, frustum)
+        return self.blend(swept, probability, shares, candidates, frustum)
 
     def propose(self, log_probability: Tensor, frustum: Frustum) -> Candidates:
-        """Quantiles of sqrt(p), so that a second surface gets some too. A prior of p / sqrt(p) then restores p."""
-        planes = disparity_at(ramp(self.args.planes, 0, 1, frustum.far.device)[:, None, None], frustum)
+        """K disparities for each pixel, from the first sweep's distribution p over the planes.
+
+        They stand at quantiles of sqrt(p), so that a second surface gets some too. A prior of sqrt(p) then restores p.
+        """
+        planes = disparity_at(self.places(frustum), frustum)
         surface = (log_probability.exp() * planes).sum(1, keepdim=True)
-        places = cost_volume.quantiles((log_probability / 2).softmax(1), self.args.candidates)
+        log_sqrt_p = log_probability / 2
+        places = cost_volume.quantiles(log_sqrt_p.softmax(1), self.args.candidates)
         disparity = disparity_at(places, frustum)
-        log_prior = cost_volume.interpolate(log_probability, places) / 2
+        log_prior = cost_volume.interpolate(log_sqrt_p, places)
 
         _, by_closeness = cost_volume.weightings(frustum.positions, frustum.presence)
         motion = cost_volume.parallax(surface, halve(frustum.rays), frustum.positions, frustum.focal)
@@ -827,12 +989,6 @@ class Cascade(nn.Module):
         return self.blender(colours, log_prior, view_clues, torch.cat(pixel_clues, 1))
 
 
-def disparity_at(places: Tensor, frustum: Frustum) -> Tensor:
-    """Disparities [B, D, h, w] at places from 0 (far) to 1 (near)."""
-    far = frustum.far.view(-1, 1, 1, 1)
-    return far + (1 - far) * places
-
-
 # ---- Loss and optimizer ----------------------------------------------------------------------------------------------
 
 
@@ -840,20 +996,29 @@ def make_model(config: ModelConfig) -> SRT | Cascade:
     return Cascade(config.args) if config.model_type == "cascade" else SRT(config)
 
 
+def surprise(log_probability: Tensor, planes: Planes, truth: Tensor) -> Tensor:
+    """How a photo [B, 3, h, w] teaches depth: -log sum_d p(d) L(d), for each pixel [B, 1, h / 2, w / 2].
+
+    L(d) = (the inputs' mean of 1 / error)^2 is high if any input shows the true colours on plane d, and is flat where
+    the photo has no texture.
+    """
+    errors = (planes.colours - halve(truth)[:, None, :, None]).square().sum(2)  # [B, V, D, h / 2, w / 2]
+    errors = (errors + blur(errors)) / 2 + NOISE
+    log_likelihood = 2 * ((planes.trust / errors).sum(1) / planes.trust.sum(1)).log()
+    log_likelihood = log_likelihood - log_likelihood.amax(1, keepdim=True)
+    return -(log_probability + log_likelihood).logsumexp(1, keepdim=True)
+
+
 def cascade_loss(rendering: Rendering, crops: Crops) -> dict[str, Tensor]:
     """The logarithm of each crop's error, as in a mean of PSNRs, and a term that teaches the first sweep."""
     truth, usable = (crops.truth.movedim(-1, 1) / 255).split([3, 1], 1)
-    mse = ((rendering.image - truth).square() * usable).mean((1, 2, 3)) / usable.mean((1, 2, 3)).clamp(min=1e-3)
-
-    # The truth supervises depth: surprise = -log sum_d p(d) L(d), with L(d) = (the inputs' mean of 1 / error)^2.
-    # L is high if any input shows the true colours on plane d, and flat where the truth has no texture.
-    errors = (rendering.swept - halve(truth)[:, None, :, None]).square().sum(2)  # [B, V, D, h / 2, w / 2]
-    errors = (errors + blur(errors)) / 2 + NOISE
-    log_likelihood = 2 * ((rendering.trust / errors).sum(1) / rendering.trust.sum(1)).log()
-    log_likelihood = log_likelihood - log_likelihood.amax(1, keepdim=True)
-    surprise = -((rendering.log_probability + log_likelihood).logsumexp(1, keepdim=True) * halve(usable)).mean()
-    depth_weight = 0.3  # only this term reaches the first sweep, so it matters little
-    return {"loss": (mse + NOISE).log().mean() + depth_weight * surprise, "mse": mse.mean(), "depth_loss": surprise}
+    share = usable.mean((1, 2, 3)).clamp(min=1e-3)
+    mse = ((rendering.image - truth).square() * usable).mean((1, 2, 3)) / share
+    floor = 2e-3  # about a photo's error, so that crops that are much easier do not count for much more
+    depth_loss = (surprise(rendering.log_probability, rendering.planes, truth) * halve(usable)).mean()
+    depth_weight = 0.3  # any value would do: the first sweep has no other gradient, and the optimizer rescales it
+    loss = (mse + floor).log().mean() + depth_weight * depth_loss
+    return {"loss": loss, "mse": mse.mean(), "depth_loss": depth_loss}
 
 
 def compute_loss(predicted: Any, batch: Batch | Crops, training: TrainingConfig) -> dict[str, Tensor]:
@@ -864,11 +1029,14 @@ def compute_loss(predicted: Any, batch: Batch | Crops, training: TrainingConfig)
 
 
 def hidden_matrices(model: SRT | Cascade) -> list[Tensor]:
+    """The weights that Muon takes. They go by their shape or their module's class, never by their name."""
     if isinstance(model, Cascade):  # all but the layers that read or write a few numbers
-        weights = [weight for weight in model.parameters() if weight.ndim > 1]
+        weights: list[Tensor] = [weight for weight in model.parameters() if weight.ndim > 1]
         return [weight for weight in weights if min(len(weight), weight[0].numel()) >= 16]
-    weights = [weight for name, weight in model.named_parameters() if ".blocks." in name or ".mlp." in name]
-    return [weight for weight in weights if weight.ndim == 2]
+    parts: list[nn.Module] = [module for module in model.modules() if isinstance(module, Block)]
+    if isinstance(model.decoder, SweepDecoder):
+        parts.append(model.decoder.mlp)
+    return [weight for part in parts for weight in part.parameters() if weight.ndim == 2]
 
 
 def make_optimizer(model: SRT | Cascade, training: TrainingConfig) -> Optimizer:
@@ -880,8 +1048,8 @@ def make_optimizer(model: SRT | Cascade, training: TrainingConfig) -> Optimizer:
 
 def autocast(training: TrainingConfig, device: torch.device) -> torch.autocast:
     enabled = training.mixed_prec and device.type == "cuda"
-    old_card = enabled and not torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.autocast(device.type, torch.float16 if old_card else torch.bfloat16, enabled)
+    lacks_bf16 = enabled and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.autocast(device.type, torch.float16 if lacks_bf16 else torch.bfloat16, enabled)
 
 
 # ---- Evaluation, pictures and export ---------------------------------------------------------------------------------
@@ -889,19 +1057,38 @@ def autocast(training: TrainingConfig, device: torch.device) -> torch.autocast:
 
 @torch.no_grad()
 def render(model: SRT, views: Views, targets: Cameras, config: Config, chunk: int = 8192) -> Tensor:
-    """Whole images [V, H, W, 3] from `targets`. The scene is encoded once, and decoded `chunk` pixels at a time."""
-    (height, width), size, device = targets.size[0].tolist(), model.query_size, views.images.device
-    parts, images = cameras.pixel_grid(height, width, size, device).split(max(chunk // size**2, 1)), []
+    """Full images [V, H, W, 3] from `targets`. The scene is encoded once, and decoded `chunk` pixels at a time."""
+    height, width = targets.size[0].tolist()
+    size = model.query_size
+    device = views.images.device
+    parts = cameras.pixel_grid(height, width, size, device).split(max(chunk // size**2, 1))
+    images = []
     with autocast(config.training, device):
         scene = model.eval().encode(views.images[None], take(views.inputs, None))
         for view in range(len(targets.size)):
-            target = take(targets, (None, slice(view, view + 1)))
+            target = take(targets, (None, slice(view, view + 1)))  # with B and V of 1
             colours = torch.cat([model.decode(scene, target, part[None, None])[0, 0] for part in parts])
             images.append(patches.join(colours, height, width, size))
-    return torch.stack(images).clamp(0, 1)
+    return torch.stack(images)[..., :3].clamp(0, 1)
 
 
 @torch.no_grad()
+def score_scene(model: SRT, views: Views, config: Config, device: torch.device, full_scale: bool) -> dict[str, float]:
+    """Means over a scene's target images: on all their pixels, or on a fixed sample."""
+    if full_scale:
+        on_device = to_device(views, device)
+        predicted = render(model, on_device, on_device.targets, config)
+        truth = on_device.target_images / 255
+    else:
+        example = sample_queries(views, config.data.num_points, model.query_size, random_for("eval", views.name))
+        batch = to_device(take(example, None), device)
+        with autocast(config.training, device):
+            predicted = model.eval()(batch)[0, ..., :3].clamp(0, 1)
+        truth = batch.colours[0] / 255
+    mean_colour = (views.images.to(device) / 255).mean((0, 1, 2))
+    return metrics.image_scores(predicted, truth, mean_colour, with_ssim=full_scale)
+
+
 def evaluate(
     model: Any,
     scenes: Scenes | Captures,
@@ -914,53 +1101,59 @@ def evaluate(
     """Means over all target images. Scenes go through one at a time, so a score cannot depend on the ranks."""
     if isinstance(scenes, Captures):
         return evaluate_captures(model, scenes, config, max_eval, verbose)
-    indices, rows, workers = ranks.my_share(scenes.chosen(max_eval)), [], config.training.num_workers
-    for views in until_stopped(prefetch(partial(pick_views, scenes, config.data), indices, workers, device)):
-        if full_scale:
-            predicted, truth = render(model, views, views.targets, config), views.target_images / 255
-        else:
-            on_cpu, rng = views._replace(target_images=views.target_images.cpu()), random_for("eval", views.name)
-            batch = to_device(take(sample_queries(on_cpu, config.data.num_points, model.query_size, rng), None), device)
-            with autocast(config.training, device):
-                predicted, truth = model.eval()(batch)[0].clamp(0, 1), batch.colours[0] / 255
-        rows.append(metrics.image_scores(predicted, truth, (views.images / 255).mean((0, 1, 2)), with_ssim=full_scale))
+    indices = ranks.my_share(scenes.chosen(max_eval))
+    read = partial(pick_views, scenes, config.data)
+    loaded = prefetch(read, indices, config.training.num_workers, torch.device("cpu"))
+    rows = [score_scene(model, views, config, device, full_scale) for views in until_stopped(loaded)]
     return ranks.mean_across_ranks(rows)
+
+
+def labelled_inputs(views: Views) -> list[tuple[str, Tensor]]:
+    return [(f"input {number}", image) for number, image in enumerate(views.images, 1)]
 
 
 def visualize(
     model: Any, scenes: Scenes | Captures, config: Config, device: torch.device, max_eval: int | None
 ) -> Image | None:
-    """A row for each of a few scenes: its inputs, then truth beside prediction for two targets."""
+    """A row for each of up to four scenes: its inputs, then truth beside prediction for two targets."""
+    if ranks.rank() > 0:
+        return None
     if isinstance(scenes, Captures):
         return visualize_captures(model, scenes, config, max_eval)
     rows = []
-    indices = scenes.chosen(min(max_eval or 4, 4)) if ranks.rank() == 0 else []
-    for views in until_stopped(prefetch(partial(pick_views, scenes, config.data), indices, 0, device)):
-        rows.append([(f"input {i + 1}", image) for i, image in enumerate(views.images)])
+    for index in until_stopped(iter(scenes.chosen(min(max_eval or 4, 4)))):
+        views = to_device(pick_views(scenes, config.data, index), device)
         predictions = render(model, views, take(views.targets, slice(2)), config)
-        for truth, predicted in zip(views.target_images, predictions, strict=False):
+        row = labelled_inputs(views)
+        for truth, predicted in zip(views.target_images[:2], predictions, strict=True):
             score = metrics.psnr((predicted - truth / 255).square().mean())
-            rows[-1] += [("truth", truth), (f"predicted {score:.1f} dB", predicted)]
+            row += [("truth", truth), (f"predicted {score:.1f} dB", predicted)]
+        rows.append(row)
     return pictures.grid(rows) if rows and not signals.received else None
+
+
+def animation_cameras(views: Views, is_video: bool, frames: int = 36) -> Cameras:
+    """An orbit or, for a video, the way from the first input to the last and back."""
+    poses = torch.cat([views.inputs.world_to_camera, views.targets.world_to_camera])
+    last = max(len(views.images) - 1, 1)  # a lone input goes to the first target
+    path = camera_paths.there_and_back(poses[0], poses[last], frames) if is_video else camera_paths.orbit(poses, frames)
+    return take(views.targets, [0] * frames)._replace(world_to_camera=path)
 
 
 def export_renders(
     model: Any, scenes: Scenes | Captures, config: Config, device: torch.device, count: int | None, folder: Path
 ) -> None:
-    """An animation for each of `count` scenes, or of four: an orbit or, for a video, the way between the inputs."""
+    """An animation for each of `count` scenes, or of four."""
     if isinstance(scenes, Captures):
         export_films(model, scenes, config, count, folder)
         return
     for number, index in ranks.my_share(list(enumerate(scenes.chosen(count or 4)))):
         views = pick_views(scenes, config.data, index)
-        poses = torch.cat([views.inputs.world_to_camera, views.targets.world_to_camera])
-        ends, is_video = poses[[0, max(len(views.images) - 1, 1)]], config.data.dataset == "re10k"
-        path = camera_paths.there_and_back(ends[0], ends[1], 36) if is_video else camera_paths.orbit(poses, 36)
-        targets = take(views.targets, [0] * len(path))._replace(world_to_camera=path)
+        targets = animation_cameras(views, is_video=config.data.dataset == "re10k")
         frames = render(model, to_device(views, device), to_device(targets, device), config)
-        inputs = [(f"input {i + 1}", image) for i, image in enumerate(views.images)]
+        sheets = [pictures.grid([[*labelled_inputs(views), ("predicted", frame)]]) for frame in frames]
         file = folder / f"{number}_{file_name(views.name)}.gif"
-        pictures.save_animation(file, [pictures.grid([[*inputs, ("predicted", frame)]]) for frame in frames])
+        pictures.save_animation(file, sheets)
         print(f"wrote {file}", flush=True)
 
 
@@ -991,8 +1184,8 @@ def spans(length: int, longest: int) -> list[tuple[range, slice]]:
 
 
 @torch.no_grad()
-def render_shot(model: Cascade, capture: PosedCapture, shot: Shot, tile: int = 768) -> Tensor:
-    """A whole image [H, W, 3]. It is made in tiles, which bound the memory and change nothing."""
+def render_shot(model: Cascade, capture: PosedCapture, shot: Shot, tile: int = 640) -> Tensor:
+    """A full image [H, W, 3]. It is made in tiles, which bound the memory and change nothing."""
     require(tile % STRIDE == 0 and tile > 2 * REACH, f"a tile must be a multiple of {STRIDE}, and above {2 * REACH}")
     device = next(model.parameters()).device
     height, width = shot.camera.size
@@ -1001,7 +1194,7 @@ def render_shot(model: Cascade, capture: PosedCapture, shot: Shot, tile: int = 7
         tiles = []
         for columns, kept_columns in spans(width, tile):
             frustum = to_device(take(cut_frustum(capture, shot, rows, columns), None), device)
-            tiles.append(model.eval().render(frustum).image[0, :, kept_rows, kept_columns])
+            tiles.append(model.eval().render(frustum)[0, :, kept_rows, kept_columns])
         strips.append(torch.cat(tiles, 2))
     return torch.cat(strips, 1).movedim(0, -1).clamp(0, 1)
 
@@ -1028,7 +1221,7 @@ def score_photo(model: Cascade, capture: PosedCapture, number: int, config: Conf
 def evaluate_captures(
     model: Cascade, captures: Captures, config: Config, max_eval: int | None, verbose: bool = False
 ) -> dict[str, float]:
-    """The mean over captures of the mean over each one's held-out photos, whole."""
+    """The mean over captures of the mean over each one's held-out photos, on all their pixels."""
     require(not captures or captures.hold_out_every, "data.hold_out_every is 0, so there is no photo to score")
     rows = []
     for index, capture, targets in until_stopped(captures.for_this_rank(max_eval)):
@@ -1044,17 +1237,17 @@ def evaluate_captures(
 
 
 def visualize_captures(model: Cascade, captures: Captures, config: Config, max_eval: int | None) -> Image | None:
-    """A row for each of a few captures: the nearest input, the truth and the prediction."""
+    """A row for each of up to four captures: the nearest input, the truth and the prediction."""
     rows = []
-    indices = captures.chosen(min(max_eval or 4, 4)) if ranks.rank() == 0 else []
-    for index in until_stopped(iter(indices)):
+    for index in until_stopped(iter(captures.chosen(min(max_eval or 4, 4)))):
         with captures.skipping_faults(index):
             capture = captures.open(index)
             targets = capture.pool if captures.is_training or not len(capture.held_out) else capture.held_out
             number = targets[len(targets) // 2]
             predicted, inputs = predict_photo(model, capture, number, config)
-            nearest, truth = (torch.from_numpy(capture.view(n).image[..., :3]) for n in (inputs[0], number))
-            score = metrics.psnr((predicted - truth / 255).square().mean())
+            nearest = torch.from_numpy(capture.view(inputs[0]).image[..., :3])
+            truth, usable = (torch.from_numpy(capture.view(number).image) / 255).split([3, 1], -1)
+            score = metrics.masked_scores(predicted, truth, usable, {}, with_ssim=False).get("psnr", math.nan)
             rows.append([("nearest input", nearest), ("truth", truth), (f"predicted {score:.1f} dB", predicted)])
     return pictures.grid(rows) if rows and not signals.received else None
 
@@ -1076,9 +1269,8 @@ def export_films(model: Cascade, captures: Captures, config: Config, max_eval: i
         if data.film_frames:
             with captures.skipping_faults(index), autocast(config.training, next(model.parameters()).device):
                 shots = capture.film(data.film_frames, data.num_input_views)
-                frames = (
-                    render_shot(model, capture, shot) for shot in progress(shots, f"{captures.name(index)}: film")
-                )
+                title = f"{captures.name(index)}: film"
+                frames = (render_shot(model, capture, shot) for shot in progress(shots, title))
                 save_film(place / "film.mp4", frames, shots[0].camera.size)
                 written += 1
         if place.exists():
@@ -1091,7 +1283,8 @@ def export_films(model: Cascade, captures: Captures, config: Config, max_eval: i
 
 def parse_args() -> argparse.Namespace:
     usage = "%(prog)s [CONFIG [DATAPATH]] [flags] [section.key=value ...]"
-    parser = argparse.ArgumentParser(usage=usage, description=__doc__.splitlines()[0], allow_abbrev=False)
+    about = __doc__.splitlines()[0]
+    parser = argparse.ArgumentParser(usage=usage, description=about, epilog=list_keys(Config), allow_abbrev=False)
     add = parser.add_argument
     add("config", nargs="?", type=Path, default=CONFIGS / "srt_demo.yaml", help="a YAML file (default: the demo's)")
     add("datapath", nargs="?", help="the data's folder; overrides data.path")
@@ -1102,19 +1295,22 @@ def parse_args() -> argparse.Namespace:
     add("--visnow", action="store_true", help="draw at start-up, then train")
     add("--test", action="store_true", help="evaluate on the test split, which never selects model_best.pt")
     add("--max-eval", type=int, metavar="N", help="evaluate at most N items")
-    add("--full-scale", action="store_true", help="evaluate whole items instead of samples of them")
+    add("--full-scale", action="store_true", help="evaluate all of each item instead of a sample")
     add("--eval-only", action="store_true", help="evaluate, print the scores as JSON and exit")
     add("--checkpoint", type=Path, metavar="FILE", help="weights to evaluate, export or start a new run from")
+    add("--partial", action="store_true", help="load the weights of --checkpoint that fit, and list the rest")
+    add("--print-config", action="store_true", help="print every config key with its value and meaning, and exit")
     add("--print-model", action="store_true", help="list the modules and the parameters' shapes")
     add("--wandb", action="store_true", help="mirror config, scalars and pictures to wandb")
     add("--rtpt", metavar="INITIALS", help="show time left and best score in the process title")
     add("--speed_test", type=int, nargs="?", const=1, metavar="N", help="time steps with the batch divided by N")
     add("--render", action="store_true", help="write films of scenes, and exit")
-    overrides, rest = split_overrides(sys.argv[1:])
+    overrides, rest = split_overrides(sys.argv[1:], parser)
     args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
     for flag, least in (("--seed", 0), ("--exit-after", 0), ("--max-eval", 1), ("--speed_test", 1)):
         value = getattr(args, flag[2:].replace("-", "_"))
         require(value is None or value >= least, f"{flag} must be at least {least}")
+    require(args.checkpoint or not args.partial, "--partial needs --checkpoint FILE")
     return args
 
 
@@ -1145,82 +1341,93 @@ def wrap_model(model: nn.Module, training: TrainingConfig, device: torch.device)
     """The model as training calls it. Evaluation and checkpoints use the bare one."""
     if ranks.world_size() > 1:
         model = DistributedDataParallel(model, broadcast_buffers=False)
-        if device.type == "cpu":
+        if device.type == "cpu":  # so that a resumed run gives the same bits
             model.register_comm_hook(None, ranks.mean_in_rank_order)
     return torch.compile(model) if training.compile else model
 
 
 def train_step(
-    model: Any, optimizer: Optimizer, scaler: GradScaler, config: Config, batch: Any, it: int, mark: Callable
+    model: Any, optimizer: Optimizer, scaler: GradScaler, config: Config, batch: Any, it: int, end_phase: Callable
 ) -> dict[str, float] | None:
-    """One update. Returns the losses, or None if all ranks skipped it because one met a non-finite value."""
-    training, weights = config.training, list(model.parameters())
-    torch.manual_seed(seed_from(config.seed, "dropout", it, ranks.rank()))
+    """One update. Returns the losses, or None if all ranks skipped it because one met a non-finite value.
+
+    `end_phase` hears the name of each phase as it ends, so that `speed_test` can time it.
+    """
+    training = config.training
+    weights = list(model.parameters())
+    torch.manual_seed(seed_from(config.seed, "dropout", it, ranks.rank()))  # in case the model draws random numbers
     model.train()
+
     totals: dict[str, Tensor] = {}
     parts = micro_batches(batch, training.micro_batch_size)
     for number, (part, share) in enumerate(parts, 1):
-        with model.no_sync() if ranks.world_size() > 1 and number < len(parts) else nullcontext():
+        only_accumulate = ranks.world_size() > 1 and number < len(parts)  # ranks exchange gradients after the last
+        with model.no_sync() if only_accumulate else nullcontext():
             with autocast(training, weights[0].device):
                 output = model(part)
-            mark("forward")
+            end_phase("forward")
             losses = compute_loss(output, part, training)
-            mark("loss")
+            end_phase("loss")
             scaler.scale(losses["loss"] * share).backward()
-            mark("backward")
+            end_phase("backward")
         totals = {key: totals.get(key, 0) + loss.detach() * share for key, loss in losses.items()}
 
     scaler.unscale_(optimizer)
     totals["grad_norm"] = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-    values = dict(zip(totals, torch.stack(list(totals.values())).tolist(), strict=True))  # the step's one host sync
-    finite = not ranks.any_rank(not all(map(math.isfinite, values.values())))
-    if finite:
+    values = torch.stack(list(totals.values())).tolist()  # all in one transfer, as each makes the host wait for a GPU
+    skip = ranks.any_rank(not all(map(math.isfinite, values)))
+    if not skip:
         if training.grad_clip:
             nn.utils.clip_grads_with_norm_(weights, training.grad_clip, totals["grad_norm"])
         for group in optimizer.param_groups:
-            group["lr"] = get_lr(it, training) * group.get("lr_factor", 1)
+            group["lr"] = get_lr(it, training) * group.get("lr_factor", 1)  # a group may ask for one
         scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
-    mark("update")
-    return values if finite else None
+    end_phase("update")
+    return None if skip else dict(zip(totals, values, strict=True))
 
 
 def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, device: torch.device, folder: Path) -> None:
     """Time each phase of a step: with CUDA events on a GPU, which do not stall it, and else with the wall clock."""
-    marks: list[tuple[str, Any]] = []
+    on_gpu = device.type == "cuda"
+    steps: list[list[tuple[str, Any]]] = []  # in each, the phases and the moments at which they ended
 
-    def mark(phase: str) -> None:
-        if device.type == "cuda":
-            marks.append((phase, torch.cuda.Event(enable_timing=True)))
-            marks[-1][1].record()
-        else:
-            marks.append((phase, time.perf_counter()))
+    def end_phase(phase: str) -> None:
+        moment: Any = time.perf_counter()
+        if on_gpu:
+            moment = torch.cuda.Event(enable_timing=True)
+            moment.record()
+        steps[-1].append((phase, moment))
 
-    warm_up, starts = min(10, 1 + training.speed_test_steps // 4), []
-    mark("start")
+    def milliseconds(start: Any, end: Any) -> float:
+        return start.elapsed_time(end) if on_gpu else (end - start) * 1e3
+
+    warm_up = min(10, 1 + training.speed_test_steps // 4)
     for it in range(warm_up + training.speed_test_steps):
-        starts.append(len(marks) - 1)
+        steps.append([])
+        end_phase("start")
         batch = next(batches)
-        mark("data")
-        step(batch, it, mark)
-    if device.type == "cuda":
+        end_phase("data")
+        step(batch, it, end_phase)
+    if on_gpu:
         torch.cuda.synchronize()
-    elapsed = torch.cuda.Event.elapsed_time if device.type == "cuda" else lambda start, end: (end - start) * 1e3
-    laps = [(phase, elapsed(start, end)) for (_, start), (phase, end) in pairwise(marks)]
-    steps = [laps[first:last] for first, last in pairwise([*starts[warm_up:], len(laps)])]
-    report_speed(steps, training.batch_size, device, folder)
+    timed = [[(phase, milliseconds(start, end)) for (_, start), (phase, end) in pairwise(ends)] for ends in steps]
+    report_speed(timed[warm_up:], training.batch_size, device, folder)
 
 
 def due(it: int, every: int) -> bool:
+    """Whether a periodic duty falls on `it`. A period of 0 turns it off."""
     return every > 0 and it > 0 and it % every == 0
 
 
 def use_checkpoint(model: Any, config: Config, args: argparse.Namespace, device: torch.device, folder: Path) -> None:
     """--render and --eval-only."""
     split = "test" if args.test else "val"
-    held_out = open_data(config.data, split, whole_folder=args.checkpoint is not None)
-    stored = load_weights(model, args.checkpoint or folder / "model.pt", config, gta.translate_checkpoint)
+    take_all = args.checkpoint is not None  # weights from elsewhere have no split of their own in a flat folder
+    held_out = open_data(config.data, split, take_all=take_all)
+    path = args.checkpoint or folder / "model.pt"
+    stored = load_weights(model, path, config, gta.translate_checkpoint, partial=args.partial)
     if isinstance(held_out, Captures):
         if held_out.is_one_capture:
             held_out.check_some()
@@ -1240,7 +1447,7 @@ def check_data(train_set: Scenes | Captures, held_out: Scenes | Captures, config
             scenes.check_some()
         else:
             pick_views(scenes, config.data, 0)
-    if isinstance(train_set, Captures):  # they have no distance to set, and are always scored whole
+    if isinstance(train_set, Captures):  # they have no distance to set, and are always scored on all pixels
         return
     if config.model.model_type == "fast" and config.data.dataset != "re10k":  # a video's cameras do not converge
         camera_paths.check_distance(train_set.read(0).world_to_camera, config.model.args.camera_distance)
@@ -1250,9 +1457,13 @@ def check_data(train_set: Scenes | Captures, held_out: Scenes | Captures, config
 def main() -> None:
     args = parse_args()
     config = load_config(Config, args.config, args.overrides, args.datapath, args.seed, gta.translate_config)
+    if args.print_config:
+        print(describe_config(config))
+        return
     training = config.training
     split = "test" if args.test else "val"
-    folder = run_folder(args.config, args.outdir, None if args.checkpoint and args.render else args.seed)
+    omit_seed_folder = args.checkpoint and args.render  # seedN/ is for a run, and this only exports given weights
+    folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed)
     device = init_ddp()
     torch.manual_seed(seed_from(config.seed, "weights"))
     model = make_model(config.model).to(device)
@@ -1261,15 +1472,17 @@ def main() -> None:
         use_checkpoint(model, config, args, device, folder)
         return
 
-    if args.speed_test:
-        training.batch_size = max(training.batch_size // args.speed_test // ranks.world_size(), 1) * ranks.world_size()
     train_set = open_data(config.data, "train")
+    if args.speed_test:
+        for_each_rank = max(training.batch_size // args.speed_test // ranks.world_size(), 1)
+        training.batch_size = for_each_rank * ranks.world_size()
     batch_at = partial(make_batch, train_set, config, ranks.my_slots(training.batch_size))
     optimizer = make_optimizer(model, training)
     scaler = GradScaler(device.type, enabled=autocast(training, device).fast_dtype == torch.float16)
     if args.speed_test:
         step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
-        speed_test(step, prefetch(batch_at, range(10**9), training.num_workers, device), training, device, folder)
+        batches = prefetch(batch_at, range(sys.maxsize), training.num_workers, device)
+        speed_test(step, batches, training, device, folder)
         return
 
     held_out = open_data(config.data, split, needed=False)  # a download may not have reached it yet
@@ -1277,50 +1490,62 @@ def main() -> None:
     check_data(train_set, held_out, config, args.full_scale)
     epoch_size = len(train_set) * (CROPS_AN_EPOCH if isinstance(train_set, Captures) else 1)
 
+    # If the folder holds a run, this restores its model, optimizer and scaler.
     run = Run(folder, Path(__file__).stem, config, train_set.files, model=model, optimizer=optimizer, scaler=scaler)
     if args.checkpoint and not run.resumed:
-        load_weights(model, args.checkpoint, config, gta.translate_checkpoint)
-    start, end = run.it, max(run.it, training.max_it if args.exit_after is None else args.exit_after)
+        load_weights(model, args.checkpoint, config, gta.translate_checkpoint, partial=args.partial)
+    start = run.it
+    end = max(start, training.max_it if args.exit_after is None else args.exit_after)
     log = Log(run, end)
-    if start == end and log.has_scores(split) and log.has_pictures() and not (args.evalnow or args.visnow):
-        ranks.say(f"{folder} has finished; raise training.max_it to go on, or add --eval-only")
+    has_finished = start == end and log.has_scores(split) and log.has_pictures()
+    if has_finished and not (args.evalnow or args.visnow):
+        ranks.say(f"{folder} has finished; raise training.max_it or --exit-after to go on, or add --eval-only")
         return
     step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
     batches = prefetch(batch_at, range(start, end), training.num_workers, device)
     log.begin(args.wandb, args.rtpt)
     signals.catch_stop_signals()
 
-    for it in range(start, end + 1):  # the first pass trains nothing: it does what a stopped job left undone
-        first, last = it == start, it == end
-        if not first:
+    # `it` counts finished updates. The first pass makes none: it only does the duties that a stopped job left undone.
+    for it in range(start, end + 1):
+        if it > start:
             began = time.perf_counter()
             batch = next(batches)
             loaded = time.perf_counter()
-            losses = step(batch, run.it, mark=lambda phase: None)
+            losses = step(batch, it - 1, lambda phase: None)
             run.count_step(time.perf_counter() - began, skipped=losses is None)
             log.step(losses, data_time=loaded - began, compute_time=time.perf_counter() - loaded)
-        stop = signals.stop_requested()
+
+        # `has_scores` and `has_pictures` say whether an earlier job has done that duty for this very `it`.
+        last = it == end
         validate = (last or due(it, training.validate_every)) and not log.has_scores(split)
+        validate |= args.evalnow and it == start
         draw = (last or due(it, training.visualize_every)) and not log.has_pictures()
-        validate, draw = validate or (first and args.evalnow), draw or (first and args.visnow)
+        draw |= args.visnow and it == start
         backup = due(it, training.backup_every)
+        stop = signals.stop_requested()
 
         if last or due(it, training.print_every):
             log.training(epoch=it * training.batch_size / epoch_size, lr=get_lr(max(it - 1, 0), training))
-        if stop or validate or draw or backup or due(it, training.checkpoint_every):
+        if stop or last or validate or draw or backup or due(it, training.checkpoint_every):
             run.save(backup, final=stop or last)  # first, so that a death during the evaluation loses nothing
         if validate and not stop:
             scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale)
-            if not (stop := signals.stop_requested()):
+            stop = signals.stop_requested()  # then the evaluation was cut short, and the resume does it
+            if not stop:
                 run.save_if_best(scores if split == "val" else {}, args.max_eval)
                 log.scores(split, scores)
         if draw and not stop:
             log.picture(split, visualize(model, held_out, config, device, args.max_eval))
             log.picture("train", visualize(model, train_set, config, device, args.max_eval))
-        if stop or ((validate or draw) and signals.stop_requested()):
+            stop = signals.stop_requested()
+        if stop:
             break
     log.close()
 
+
+# Programs that import this script may still call `end_phase` by its released name, `mark`. A copy can drop this.
+keep_released_names(globals(), end_phase="mark")
 
 if __name__ == "__main__":
     run_main(main)

@@ -6,9 +6,9 @@
     torchrun train_vae.py configs/vae.yaml MESHES --wandb     the published model
     python train_vae.py CONFIG MESHES --export
 
-A mesh becomes cubes of 8^3 nodes, each with signed distance, colour, roughness and metallic
-(common/geometry/primitives.py).
-The VAE sees one cube's values, a patch, at a time. `model.model_type` chooses between two networks:
+A mesh becomes cubes, the primitives, whose 8^3 nodes each hold signed distance, colour, roughness and metallic. A
+cube's `srt` is its half-width and centre, by the paper's name. The VAE sees one cube's values, a patch, at a time.
+`model.model_type` chooses between two networks:
 
     conv  the published one, whose weights it loads
     mlp   gated MLPs on each channel's lowest spatial frequencies, at under a hundredth of the time
@@ -20,6 +20,7 @@ Shapes: B patches, C channels, K spatial frequencies, Z latent channels on a gri
 """
 
 import argparse
+import copy
 import math
 import os
 import sys
@@ -44,13 +45,15 @@ from torch.optim import Optimizer
 
 from common.core import ranks, signals
 from common.core.checkpoint import load_weights
-from common.core.config import CONFIGS, load_config, split_overrides
+from common.core.config import CONFIGS, Count, Fraction, Free, Positive, Weight, Whole, load_config, split_overrides
+from common.core.config_help import describe_config, list_keys
 from common.core.cpu import tune_cpu
 from common.core.errors import require, run_main
 from common.core.files import file_name
 from common.core.loader import micro_batches, prefetch, to_device, until_stopped
 from common.core.order import evenly_spaced, random_for, seed_from, spread_items
-from common.core.schema import Count, Fraction, Free, Positive, Weight, Whole
+from common.core.released import keep_released_names
+from common.data.prepared import check_splits
 from common.data.primitive_sets import Shape, Shapes, built_in_shapes, folder_shapes
 from common.evaluation import metrics, pictures
 from common.evaluation.primitive_meshing import export_glb
@@ -58,8 +61,7 @@ from common.evaluation.primitive_pictures import render
 from common.formats import primx
 from common.geometry.primitives import CHANNELS, NODES, Primitives
 from common.training.log import Log, describe_model, json_row
-from common.training.run import Run
-from common.training.run_folder import run_folder
+from common.training.run import Run, run_folder
 from common.training.speed import report_speed
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
@@ -67,15 +69,15 @@ from common.training.speed import report_speed
 
 @dataclass
 class DataConfig:
-    dataset: Literal["meshes", "demo"] = "meshes"
-    path: Free[str | None] = None
+    dataset: Literal["meshes", "demo"] = "meshes"  # demo is built in
+    path: Free[str | None] = None  # the data's folder; DATAPATH overrides it
     cache_dir: Free[str] = "runs/cache"  # for the fits; runs may share it
     num_prims: Count = 2048  # cubes fitted to a mesh; PrimX's own files keep their number
     incl_srt: bool = False  # four more channels, which hold the cube's half-width and centre
     patches_per_mesh: Free[Count] = 8  # that a batch takes from one mesh in a row
     augment: Free[bool] = False  # turn and mirror training patches, shuffle their colours and vary their materials
     eval_patches: Free[Count] = 512  # that evaluation takes from each mesh, unless --full-scale
-    demo_shapes: Count = 64
+    demo_shapes: Count = 64  # demo: how many to train on
 
 
 @dataclass
@@ -84,8 +86,8 @@ class ModelConfig:
     latent_channels: Count = 1  # the latent has 4^3 numbers in each
     blocks: Count = 2  # conv: at each resolution; mlp: in the encoder, and in the decoder
     widths: tuple[Count, Count] = (32, 256)  # conv: on 8^3 nodes and on 4^3
-    heads: Count = 8  # conv
-    mlp_width: Count = 256  # mlp
+    heads: Count = 8  # conv: of attention
+    mlp_width: Count = 256  # mlp: of its hidden layers
     frequencies: Count = 64  # mlp: how many of a channel's 512 it reads and writes
     stencils: Count = 4  # mlp: sharp-edged fields of paint in a patch
 
@@ -94,43 +96,44 @@ class ModelConfig:
 class TrainingConfig:
     batch_size: Count = 2048  # patches, over all ranks
     micro_batch_size: Count | None = None  # patches in one forward pass of one rank; gradients are accumulated
-    max_it: Count = 1_000_000
-    lr: Positive = 1e-4
-    lr_warmup: Whole = 0
-    decay_it: Count = 1_000_000
+    max_it: Count = 1_000_000  # updates in all
+    lr: Positive = 1e-4  # the peak rate
+    lr_warmup: Whole = 0  # updates over which the rate rises from 0
+    decay_it: Count = 1_000_000  # the rate then falls by the factor decay_rate in every so many updates
     decay_rate: Positive = 1.0
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)  # Adam's
     error: Literal["l1", "mse"] = "l1"  # of distance, colour and material
-    distance_weight: Weight = 1.0
+    distance_weight: Weight = 1.0  # this and the next four weigh the terms of the loss
     colour_weight: Weight = 1.0
     material_weight: Weight = 1.0
     srt_weight: Weight = 1.0  # with data.incl_srt
     kl_weight: Weight = 5e-4
     grad_clip: Weight = 0.0  # largest gradient norm; 0 turns it off
-    mixed_prec: bool = True
-    compile: bool = False
-    num_workers: Whole = 4
-    print_every: Whole = 100
+    mixed_prec: bool = True  # bf16 on a GPU, or fp16 if it lacks that; nothing on a CPU
+    compile: bool = False  # torch.compile the model for training
+    num_workers: Whole = 4  # loader processes of each rank
+    print_every: Whole = 100  # updates between log lines; for this and the next four, 0 means not periodically
     validate_every: Whole = 10_000
     visualize_every: Whole = 10_000
-    checkpoint_every: Whole = 1000
-    backup_every: Whole = 25_000
+    checkpoint_every: Whole = 1000  # model.pt
+    backup_every: Whole = 25_000  # model_<it>.pt
     keep_backups: Whole = 0  # 0 keeps all
-    picture_size: Count = 256
-    speed_test_steps: Count = 100
-    model_selection_metric: Literal["psnr", "mse"] = "psnr"
+    picture_size: Count = 256  # in pixels
+    speed_test_steps: Count = 100  # that --speed_test times
+    model_selection_metric: Literal["psnr", "mse"] = "psnr"  # the score that selects model_best.pt
     model_selection_mode: Literal["maximize", "minimize"] = "maximize"
 
 
 @dataclass
 class Config:
-    seed: Whole = 0
+    seed: Whole = 0  # of the weights, the data's order and all noise
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     training: TrainingConfig = field(default_factory=TrainingConfig)
 
     def __post_init__(self) -> None:
-        model, training = self.model, self.training
+        model = self.model
+        training = self.training
         require(4 <= self.data.num_prims <= 16_384, "data.num_prims must be from 4 to 16,384")
         require(all(w <= 32 or w % 32 == 0 for w in model.widths), "model.widths above 32 must be multiples of 32")
         require(model.widths[1] % model.heads == 0, "the second of model.widths must be a multiple of model.heads")
@@ -142,36 +145,45 @@ class Config:
 
 # ---- Data ------------------------------------------------------------------------------------------------------------
 
+# A patch's channels. They count from the end, as only data.incl_srt puts any before the distance.
 PARTS = {"srt": slice(0, -6), "distance": slice(-6, -5), "colour": slice(-5, -2), "material": slice(-2, None)}
 PAINTS = 5  # the last channels: colour and material
 LATENT_SIDE = NODES // 2
 
+DISTANCE_GAIN = 5  # these three are 3DTopia-XL's, whose weights expect them
+WIDTH_GAIN = 10
+USUAL_HALF_WIDTH = 0.05
+
 
 class Batch(NamedTuple):
     patches: Tensor  # [B, C, 8, 8, 8], normalised
-    noise: Tensor  # [B, Z, 4, 4, 4]
+    noise: Tensor  # [B, Z, 4, 4, 4], to draw from the posterior
 
 
 def normalise(primitives: Primitives, incl_srt: bool) -> Tensor:
     """Patches [B, C, 8, 8, 8] with values of about -1 to 1. With `incl_srt`, four constant channels come first."""
-    srt, values = primitives.srt.float(), primitives.values.to(torch.float32, copy=True)
-    values[:, :1].mul_(5)
-    values[:, 1:].mul_(2).sub_(1)
+    values = primitives.values.to(torch.float32, copy=True)
+    values[:, :1].mul_(DISTANCE_GAIN)
+    values[:, 1:].mul_(2).sub_(1)  # paint is from 0 to 1
     if not incl_srt:
         return values
-    srt = torch.cat([(srt[:, :1] - 0.05) * 10, srt[:, 1:]], 1)
+    half_width, centre = primitives.srt.float().split([1, 3], 1)
+    srt = torch.cat([(half_width - USUAL_HALF_WIDTH) * WIDTH_GAIN, centre], 1)
     return torch.cat([srt[:, :, None, None, None].expand(-1, -1, NODES, NODES, NODES), values], 1)
 
 
 def denormalise(patches: Tensor, srt: Tensor) -> Primitives:
     """The inverse. The cubes stand at `srt`, unless the patches have channels that say where."""
     if patches.shape[1] > CHANNELS:
-        srt = patches[:, PARTS["srt"]].mean((2, 3, 4))
-        srt = torch.cat([srt[:, :1] / 10 + 0.05, srt[:, 1:]], 1)
-    return Primitives(srt.float(), torch.cat([patches[:, PARTS["distance"]] / 5, (patches[:, -PAINTS:] + 1) / 2], 1))
+        half_width, centre = patches[:, PARTS["srt"]].mean((2, 3, 4)).split([1, 3], 1)
+        srt = torch.cat([half_width / WIDTH_GAIN + USUAL_HALF_WIDTH, centre], 1)
+    distance = patches[:, PARTS["distance"]] / DISTANCE_GAIN
+    paint = (patches[:, -PAINTS:] + 1) / 2
+    return Primitives(srt.float(), torch.cat([distance, paint], 1))
 
 
 def open_shapes(data: DataConfig) -> dict[str, Shapes]:
+    """The train, val and test split."""
     if data.dataset == "demo":
         require(data.path is None, f"data.dataset is demo, which reads no files, yet the data path is {data.path}")
         return built_in_shapes(data.demo_shapes, data.num_prims)
@@ -179,44 +191,67 @@ def open_shapes(data: DataConfig) -> dict[str, Shapes]:
 
 
 def augment(cubes: Primitives, rng: np.random.Generator) -> Primitives:
-    """Apply one of a cube's 48 symmetries about the origin, and shuffle red, green and blue."""
-    axes, mirrored, channels = rng.permutation(3), rng.random(3) < 0.5, [0, *(1 + rng.permutation(3)), 4, 5]  # z, y, x
-    nodes = torch.arange(NODES**3).view([NODES] * 3).permute(*axes).flip(np.flatnonzero(mirrored).tolist())
+    """Apply one of a cube's 48 symmetries about the origin to all the cubes, and one order of red, green and blue."""
+    axes = rng.permutation(3)  # of the nodes, which are stored as z, y, x
+    mirrored = rng.random(3) < 0.5
+    channels = [0, *(1 + rng.permutation(3)), 4, 5]
+
+    # Permute indices, not values, so that one gather does it all.
+    nodes = torch.arange(NODES**3).view(NODES, NODES, NODES)
+    nodes = nodes.permute(*axes).flip(np.flatnonzero(mirrored).tolist())
     sources = torch.tensor(channels)[:, None] * NODES**3 + nodes.flatten()
     values = cubes.values.flatten(1).gather(1, sources.flatten().expand(len(cubes.srt), -1))
-    centres = cubes.srt[:, 3 - axes] * torch.from_numpy(1 - 2 * mirrored)
-    return Primitives(torch.cat([cubes.srt[:, :1], centres.flip(1)], 1), values.view(cubes.values.shape))
+
+    half_widths, centres = cubes.srt.split([1, 3], 1)
+    signs = torch.from_numpy(np.where(mirrored, -1, 1))
+    centres_zyx = centres.flip(1)[:, axes] * signs
+    return Primitives(torch.cat([half_widths, centres_zyx.flip(1)], 1), values.view(cubes.values.shape))
 
 
 def vary_materials(values: Tensor, draws: Tensor) -> None:
     """Give a quarter of the patches a random roughness and metallic that follow their brightness, in place.
 
-    A small folder has few materials, and a network that has seen no others decodes them badly. `draws` is [B, 5].
+    A small folder has few materials, and a network that has seen no others decodes them badly. `draws` [B, 5] are
+    uniform: whether a patch is chosen, then a level and a slope for each of the two channels.
     """
     chosen = draws[:, 0] < 0.25
     level, slope = draws[chosen, 1:, None, None, None].chunk(2, 1)
+    level = 1.5 * level - 0.25  # a third are clamped to 0 or 1, as many real materials are
+    slope = 2 * slope - 1
     brightness = values[chosen, 1:4].float().mean(1, keepdim=True)
-    pattern = (2 * slope - 1) * (brightness - brightness.mean((2, 3, 4), keepdim=True))
-    values[chosen, 4:] = (1.5 * level - 0.25 + pattern).clamp(0, 1).to(values.dtype)
+    pattern = slope * (brightness - brightness.mean((2, 3, 4), keepdim=True))
+    values[chosen, 4:] = (level + pattern).clamp(0, 1).to(values.dtype)
+
+
+def cube_numbers(shapes: Shapes, config: Config, positions: np.ndarray) -> np.ndarray:
+    """The cubes at consecutive `positions` of a stream that holds each once an epoch.
+
+    The stream shuffles groups of cubes that are stored side by side, as those are read together. The last wraps round.
+    """
+    size = config.data.patches_per_mesh
+    groups, places = np.divmod(positions, size)
+    first, last = int(groups[0]), int(groups[-1])
+    shuffled = spread_items(first, last - first + 1, config.seed, total=math.ceil(shapes.cubes / size))
+    return (shuffled[groups - first] * size + places) % shapes.cubes
 
 
 def make_batch(shapes: Shapes, config: Config, slots: range, it: int) -> Batch:
-    """One rank's part of batch `it`. The stream holds every patch once an epoch, in runs from one mesh."""
-    data, rng = config.data, random_for(config.seed, "train", it)
-    runs_an_epoch = -(-shapes.cubes // data.patches_per_mesh)
-    runs, places = np.divmod(it * config.training.batch_size + np.array(slots), data.patches_per_mesh)
-    starts = spread_items(int(runs[0]), int(runs[-1] - runs[0]) + 1, config.seed, runs_an_epoch) * data.patches_per_mesh
-    cubes = shapes.read_cubes((starts[runs - runs[0]] + places) % shapes.cubes)
-    noise = rng.standard_normal(
-        (config.training.batch_size, config.model.latent_channels, *[LATENT_SIDE] * 3), np.float32
-    )
-    if data.augment:
+    """One rank's part of batch `it`. Noise is drawn for all of the batch, so that it does not depend on the ranks."""
+    batch_size = config.training.batch_size
+    cubes = shapes.read_cubes(cube_numbers(shapes, config, it * batch_size + np.array(slots)))
+    rng = random_for(config.seed, "train", it)
+    latent_shape = (config.model.latent_channels, LATENT_SIDE, LATENT_SIDE, LATENT_SIDE)
+    noise = rng.standard_normal((batch_size, *latent_shape), np.float32)[slots]
+    if config.data.augment:
         cubes = augment(cubes, rng)
-        vary_materials(cubes.values, torch.from_numpy(rng.random((config.training.batch_size, 5), np.float32)[slots]))
-    return Batch(normalise(cubes, data.incl_srt), torch.from_numpy(noise[slots]))
+        draws = rng.random((batch_size, 5), np.float32)[slots]
+        vary_materials(cubes.values, torch.from_numpy(draws))
+    return Batch(normalise(cubes, config.data.incl_srt), torch.from_numpy(noise))
 
 
-# ---- Model -----------------------------------------------------------------------------------------------------------
+# ---- Model: the published network, conv ------------------------------------------------------------------------------
+
+SKIP_SCALE = math.sqrt(0.5)  # keeps the variance of a sum of two
 
 
 def group_norm(width: int) -> nn.Module:
@@ -234,7 +269,7 @@ class Residual(nn.Module):
         self.shortcut = nn.Identity() if fan_in == width else nn.Conv3d(fan_in, width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (self.convs(x) + self.shortcut(x)) * math.sqrt(0.5)
+        return (self.convs(x) + self.shortcut(x)) * SKIP_SCALE
 
 
 class Attention(nn.Module):
@@ -242,18 +277,22 @@ class Attention(nn.Module):
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads, self.norm = heads, group_norm(width)
-        self.to_qkv, self.to_out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width)
+        self.heads = heads
+        self.norm = group_norm(width)
+        self.to_qkv = nn.Linear(width, 3 * width, bias=False)
+        self.to_out = nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        qkv = self.to_qkv(self.norm(x).flatten(2).mT).unflatten(2, (3, self.heads, -1))  # [B, 4^3, 3, heads, d]
-        out = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4)).transpose(1, 2).flatten(2)
-        return (x + self.to_out(out).mT.reshape(x.shape)) * math.sqrt(0.5)
+        tokens = self.norm(x).flatten(2).mT  # [B, 4^3, C]
+        q, k, v = self.to_qkv(tokens).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # [B, heads, 4^3, d]
+        out = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return (x + self.to_out(out).mT.reshape(x.shape)) * SKIP_SCALE
 
 
 def conv_networks(config: ModelConfig, channels: int) -> tuple[nn.Module, nn.Module]:
     """The published encoder and decoder."""
-    (fine, coarse), latent = config.widths, config.latent_channels
+    fine, coarse = config.widths
+    latent = config.latent_channels
 
     def blocks(fan_in: int, width: int) -> list[nn.Module]:
         return [Residual(width if i else fan_in, width) for i in range(config.blocks)]
@@ -268,7 +307,7 @@ def conv_networks(config: ModelConfig, channels: int) -> tuple[nn.Module, nn.Mod
         *blocks(fine, coarse),
         *middle(),
         *norm_act_conv(coarse, 2 * latent),
-        nn.Conv3d(2 * latent, 2 * latent, 1),
+        nn.Conv3d(2 * latent, 2 * latent, 1),  # the posterior's mean and log-variance
     )
     decoder = nn.Sequential(
         nn.Conv3d(latent, latent, 1),
@@ -282,25 +321,35 @@ def conv_networks(config: ModelConfig, channels: int) -> tuple[nn.Module, nn.Mod
     return encoder, decoder
 
 
+# ---- Model: the fast network, mlp ------------------------------------------------------------------------------------
+
+BASIS_SCALE = 10  # a basis is stored this many times too large, so that Adam moves it that much more slowly
+LOG_VARIANCE_SHIFT = 6  # the posterior starts with little noise
+STENCIL_SHARPNESS = 2  # these two only set how the stencils start: sharp and faint
+STENCIL_STRENGTH = 0.5
+
+
 class Waves(nn.Module):
-    """For each channel, a basis [K, 8^3] that starts as the K slowest cosines and learns at a tenth of the rate."""
+    """For each channel, a basis [K, 8^3] that starts as the K slowest cosines of a 3D DCT, and learns slowly."""
 
     def __init__(self, channels: int, count: int) -> None:
         super().__init__()
         orders = torch.cartesian_prod(*[torch.arange(NODES)] * 3)  # [8^3, 3]: of the waves, and also of the nodes
         slowest = orders[orders.square().sum(1).argsort(stable=True)[:count]]
         cosines = torch.cos(math.pi / NODES * slowest[:, None] * (orders + 0.5)).prod(2)
-        self.basis = nn.Parameter(10 * F.normalize(cosines, dim=1).repeat(channels, 1, 1))
+        self.basis = nn.Parameter(BASIS_SCALE * F.normalize(cosines, dim=1).repeat(channels, 1, 1))
 
     def analyse(self, fields: Tensor) -> Tensor:
-        return torch.einsum("bcn,ckn->bck", fields, self.basis) / 10
+        """Values [B, C, 8^3] to amplitudes [B, C, K]."""
+        return torch.einsum("bcn,ckn->bck", fields, self.basis) / BASIS_SCALE
 
     def synthesise(self, amplitudes: Tensor) -> Tensor:
-        return torch.einsum("bck,ckn->bcn", amplitudes / 10, self.basis)
+        """Amplitudes [B, C, K] to values [B, C, 8^3]."""
+        return torch.einsum("bck,ckn->bcn", amplitudes / BASIS_SCALE, self.basis)
 
 
 def amplitude_sizes(channels: int, count: int) -> Tensor:
-    """[C, K], roughly: a channel's mean is large, and distances are small."""
+    """The rough sizes [C, K] of a patch's amplitudes: a channel's mean is large, and distances are small."""
     sizes = torch.ones(channels, count)
     sizes[:, 0] *= 8
     sizes[PARTS["distance"]] /= 4
@@ -314,9 +363,12 @@ def zeroed(layer: nn.Linear) -> nn.Linear:
 
 
 class Gated(nn.Module):
+    """A residual SwiGLU block, which starts as the identity."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.up, self.down = nn.Linear(width, 2 * width), zeroed(nn.Linear(width, width))
+        self.up = nn.Linear(width, 2 * width)
+        self.down = zeroed(nn.Linear(width, width))
 
     def forward(self, x: Tensor) -> Tensor:
         gate, value = self.up(x).chunk(2, 1)
@@ -329,6 +381,8 @@ def gated_mlp(config: ModelConfig, fan_in: int, fan_out: int) -> nn.Sequential:
 
 
 class WaveEncoder(nn.Module):
+    """A patch's amplitudes, through an MLP, to the posterior's mean and log-variance [B, 2 Z, 4, 4, 4]."""
+
     sizes: Tensor
 
     def __init__(self, config: ModelConfig, channels: int) -> None:
@@ -338,35 +392,49 @@ class WaveEncoder(nn.Module):
         self.register_buffer("sizes", amplitude_sizes(channels, config.frequencies), persistent=False)
 
     def forward(self, patches: Tensor) -> Tensor:
-        mean, log_variance = self.mlp((self.waves.analyse(patches.flatten(2)) / self.sizes).flatten(1)).chunk(2, 1)
-        return torch.cat([mean, log_variance - 6], 1).unflatten(1, (-1, *[LATENT_SIDE] * 3))  # little noise at first
+        amplitudes = self.waves.analyse(patches.flatten(2)) / self.sizes
+        mean, log_variance = self.mlp(amplitudes.flatten(1)).chunk(2, 1)
+        posterior = torch.cat([mean, log_variance - LOG_VARIANCE_SHIFT], 1)
+        return posterior.unflatten(1, (-1, LATENT_SIDE, LATENT_SIDE, LATENT_SIDE))
 
 
 class WaveDecoder(nn.Module):
-    """Slow waves alone would blur a texture's edges, so stencils, which are waves through a tanh, add paint."""
+    """A latent, through an MLP, to amplitudes and so to a patch.
+
+    Slow waves alone would blur a texture's edges. So the MLP also draws a few stencils, which are waves through a tanh
+    and have sharp edges, and says how much of each goes into each channel of paint.
+    """
 
     sizes: Tensor
 
     def __init__(self, config: ModelConfig, channels: int) -> None:
         super().__init__()
-        count, stencils = config.frequencies, config.stencils
-        self.waves, self.stencils = Waves(channels, count), Waves(stencils, count)
-        self.splits = [channels * count, stencils * count, stencils * PAINTS]
+        count = config.frequencies
+        self.waves = Waves(channels, count)
+        self.stencils = Waves(config.stencils, count)
+        self.splits = [channels * count, config.stencils * count, config.stencils * PAINTS]  # as in `forward`
         self.mlp = gated_mlp(config, config.latent_channels * LATENT_SIDE**3, sum(self.splits))
         self.register_buffer("sizes", amplitude_sizes(channels, count), persistent=False)
-        for weight in self.mlp[-1].parameters():
+        for weight in self.mlp[-1].parameters():  # the amplitudes start at 0
             nn.init.zeros_(weight[: self.splits[0]])
 
     def forward(self, latents: Tensor) -> Tensor:
-        amplitudes, outlines, paints = self.mlp(latents.flatten(1)).split(self.splits, 1)
-        smooth = self.waves.synthesise(amplitudes.unflatten(1, self.sizes.shape) * self.sizes)
-        stencils = self.stencils.synthesise(2 * outlines.unflatten(1, (-1, self.sizes.shape[1]))).tanh()
-        paints = F.pad(paints.unflatten(1, (PAINTS, -1)) / 2, (0, 0, len(self.sizes) - PAINTS, 0))  # [B, C, stencils]
-        return (smooth + paints @ stencils).unflatten(2, [NODES] * 3)
+        C, K = self.sizes.shape
+        amplitudes, outlines, mix = self.mlp(latents.flatten(1)).split(self.splits, 1)
+        smooth = self.waves.synthesise(amplitudes.unflatten(1, (C, K)) * self.sizes)  # [B, C, 8^3]
+        stencils = self.stencils.synthesise(
+            STENCIL_SHARPNESS * outlines.unflatten(1, (-1, K))
+        ).tanh()  # [B, stencils, 8^3]
+        mix = STENCIL_STRENGTH * mix.unflatten(1, (PAINTS, -1))
+        mix = F.pad(mix, (0, 0, C - PAINTS, 0))  # [B, C, stencils]: none goes into srt or distance
+        return (smooth + mix @ stencils).unflatten(2, (NODES, NODES, NODES))
 
 
 def mlp_networks(config: ModelConfig, channels: int) -> tuple[nn.Module, nn.Module]:
     return WaveEncoder(config, channels), WaveDecoder(config, channels)
+
+
+# ---- The VAE, its loss and its optimizer -----------------------------------------------------------------------------
 
 
 class Output(NamedTuple):
@@ -379,19 +447,35 @@ class VAE(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         networks = conv_networks if config.model.model_type == "conv" else mlp_networks
-        self.encoder, self.decoder = networks(config.model, CHANNELS + 4 * config.data.incl_srt)
+        channels = 4 + CHANNELS if config.data.incl_srt else CHANNELS
+        self.encoder, self.decoder = networks(config.model, channels)
 
     def encode(self, patches: Tensor) -> tuple[Tensor, Tensor]:
         """The posterior's mean and log-variance."""
         mean, log_variance = self.encoder(patches).float().chunk(2, 1)
-        return mean, log_variance.clamp(-30, 20)
+        return mean, log_variance.clamp(-30, 20)  # as published; its exponential stays finite
 
     def decode(self, latents: Tensor) -> Tensor:
         return self.decoder(latents).float()
 
     def forward(self, batch: Batch) -> Output:
         mean, log_variance = self.encode(batch.patches)
-        return Output(self.decode(mean + (log_variance / 2).exp() * batch.noise), mean, log_variance)
+        latents = mean + (log_variance / 2).exp() * batch.noise
+        return Output(self.decode(latents), mean, log_variance)
+
+
+@torch.no_grad()
+def probe(model: VAE, incl_srt: bool) -> dict[str, Tensor]:
+    """The results for two fixed cubes, which checkpoints hold.
+
+    train_prior.py works them out again, and so notices if the weights come from a script that computes otherwise.
+    """
+    rng = random_for("probe")
+    srt = torch.from_numpy(rng.random((2, 4), np.float32))
+    values = torch.from_numpy(rng.random((2, CHANNELS, NODES, NODES, NODES), np.float32))
+    on_cpu = copy.deepcopy(model).cpu().eval()  # a GPU rounds too coarsely
+    latents, _ = on_cpu.encode(normalise(Primitives(srt, values), incl_srt))
+    return {"probe_latents": latents.clone(), "probe_values": denormalise(on_cpu.decode(latents), srt).values}
 
 
 def kl_from_standard_normal(mean: Tensor, log_variance: Tensor) -> Tensor:
@@ -401,11 +485,19 @@ def kl_from_standard_normal(mean: Tensor, log_variance: Tensor) -> Tensor:
 def compute_loss(output: Output, batch: Batch, training: TrainingConfig) -> dict[str, Tensor]:
     """Means over the batch. "loss" is minimised, and every entry is logged."""
     difference = output.patches - batch.patches
-    errors = (difference.abs() if training.error == "l1" else difference.square()).mean((2, 3, 4)).mean(0)  # [C]
+    errors = difference.abs() if training.error == "l1" else difference.square()
+    errors = errors.mean((2, 3, 4)).mean(0)  # [C]
     losses = {name: errors[part].mean() for name, part in PARTS.items() if len(errors[part])}
     losses["kl"] = kl_from_standard_normal(output.mean, output.log_variance).mean()
-    weighted = [getattr(training, f"{name}_weight") * loss for name, loss in losses.items()]
-    return {"loss": torch.stack(weighted).sum()} | losses
+    weights = {
+        "srt": training.srt_weight,
+        "distance": training.distance_weight,
+        "colour": training.colour_weight,
+        "material": training.material_weight,
+        "kl": training.kl_weight,
+    }
+    total = torch.stack([weights[name] * loss for name, loss in losses.items()]).sum()
+    return {"loss": total} | losses
 
 
 def make_optimizer(model: VAE, training: TrainingConfig) -> Optimizer:
@@ -414,8 +506,8 @@ def make_optimizer(model: VAE, training: TrainingConfig) -> Optimizer:
 
 def autocast(training: TrainingConfig, device: torch.device) -> torch.autocast:
     enabled = training.mixed_prec and device.type == "cuda"
-    old_card = enabled and not torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.autocast(device.type, torch.float16 if old_card else torch.bfloat16, enabled)
+    lacks_bf16 = enabled and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.autocast(device.type, torch.float16 if lacks_bf16 else torch.bfloat16, enabled)
 
 
 # ---- Evaluation, pictures and export ---------------------------------------------------------------------------------
@@ -423,13 +515,20 @@ def autocast(training: TrainingConfig, device: torch.device) -> torch.autocast:
 
 @torch.no_grad()
 def reconstruct(model: VAE, patches: Tensor, training: TrainingConfig, chunk: int = 256) -> Tensor:
-    """Decode the posterior's mean."""
+    """Decode the posterior's mean, `chunk` patches at a time."""
+    model.eval()
+    decoded = []
     with autocast(training, patches.device):
-        return torch.cat([model.eval().decode(model.encode(part)[0]) for part in patches.split(chunk)])
+        for part in patches.split(chunk):
+            mean, _ = model.encode(part)
+            decoded.append(model.decode(mean))
+    return torch.cat(decoded)
 
 
 def rebuild(model: VAE, shape: Shape, config: Config, device: torch.device) -> dict[str, Primitives]:
-    fitted = to_device(shape.load()[0], device)
+    """A mesh's primitives as they were fitted, and after the VAE."""
+    fitted, _ = shape.load()
+    fitted = to_device(fitted, device)
     patches = reconstruct(model, normalise(fitted, config.data.incl_srt), config.training)
     return {"fitted": fitted, "reconstructed": denormalise(patches, fitted.srt)}
 
@@ -441,57 +540,71 @@ class PCA(NamedTuple):
 
 def fit_pca(shapes: Shapes, config: Config, count: int = 16_384) -> PCA:
     """The best linear code with as many numbers as the latent, for `count` patches spread over the training set."""
+    size = config.model.latent_channels * LATENT_SIDE**3
     cubes = shapes.read_cubes(np.array(evenly_spaced(shapes.cubes, count)))
-    patches, size = normalise(cubes, config.data.incl_srt).flatten(1), config.model.latent_channels * LATENT_SIDE**3
+    patches = normalise(cubes, config.data.incl_srt).flatten(1)
     mean = patches.mean(0)
     patches -= mean
     axes = torch.randn(len(mean), 2 * size, generator=torch.Generator().manual_seed(0))
-    for _ in range(8):  # subspace iteration, with axes to spare
+    for _ in range(8):  # subspace iteration, with axes to spare, is much faster than a full SVD
         axes = torch.linalg.qr(patches.T @ (patches @ axes)).Q
-    return PCA(mean, axes @ torch.linalg.svd(patches @ axes, full_matrices=False).Vh[:size].T)
+    strongest = torch.linalg.svd(patches @ axes, full_matrices=False).Vh[:size]
+    return PCA(mean, axes @ strongest.T)
 
 
 def read_patches(shapes: Shapes, data: DataConfig, limit: int | None, index: int) -> Tensor:
+    """At most `limit` patches of mesh number `index`, and always the same."""
     chosen = np.array(evenly_spaced(shapes[index].size, limit))
     return normalise(shapes.read_cubes(shapes.starts[index] + chosen), data.incl_srt)
+
+
+def score_patches(model: VAE, patches: Tensor, pca: PCA, training: TrainingConfig) -> dict[str, float]:
+    """Mean squared errors: the VAE's, the PCA's, and the VAE's in each part of the channels."""
+    errors = (reconstruct(model, patches, training) - patches).square()
+    centred = patches.flatten(1) - pca.mean
+    pca_errors = (centred @ pca.axes @ pca.axes.T - centred).square()
+    row = {"mse": errors.mean(), "mse_pca": pca_errors.mean()}
+    row |= {f"mse_{name}": errors[:, part].mean() for name, part in PARTS.items() if errors[:, part].numel()}
+    return {key: value.item() for key, value in row.items()}
 
 
 def evaluate(
     model: VAE, shapes: Shapes, pca: PCA, config: Config, device: torch.device, max_eval: int | None, full_scale: bool
 ) -> dict[str, float]:
-    """Squared errors of the normalised channels, as means over meshes, and their PSNRs for a range of 2."""
+    """Squared errors of the normalised channels, as means over meshes, and their PSNRs."""
+    pca = to_device(pca, device)
+    indices = ranks.my_share(evenly_spaced(len(shapes), max_eval))
     read = partial(read_patches, shapes, config.data, None if full_scale else config.data.eval_patches)
-    indices, rows, (mean, axes) = ranks.my_share(evenly_spaced(len(shapes), max_eval)), [], to_device(pca, device)
-    for patches in until_stopped(prefetch(read, indices, config.training.num_workers, device)):
-        errors, centred = (reconstruct(model, patches, config.training) - patches).square(), patches.flatten(1) - mean
-        row = {"mse": errors.mean(), "mse_pca": (centred @ axes @ axes.T - centred).square().mean()}
-        row |= {f"mse_{name}": errors[:, part].mean() for name, part in PARTS.items() if errors[:, part].numel()}
-        rows.append({key: value.item() for key, value in row.items()})
+    loaded = prefetch(read, indices, config.training.num_workers, device)
+    rows = [score_patches(model, patches, pca, config.training) for patches in until_stopped(loaded)]
     scores = ranks.mean_across_ranks(rows)
     if not scores:
         return {}
-    psnr, psnr_pca = metrics.psnr(torch.tensor([scores["mse"], scores["mse_pca"]]) / 4).tolist()
+    squared_range = 2**2  # values run from -1 to 1
+    psnr, psnr_pca = metrics.psnr(torch.tensor([scores["mse"], scores["mse_pca"]]) / squared_range).tolist()
     return {"psnr": psnr, "psnr_pca": psnr_pca} | scores
 
 
 def visualize(model: VAE, shapes: Shapes, config: Config, device: torch.device, max_eval: int | None) -> Image | None:
-    """A row for each of a few meshes: fitted beside reconstructed, as colour, normals and boxes."""
+    """A row for each of up to four meshes: fitted beside reconstructed, as colour, normals and boxes."""
+    if ranks.rank() > 0:
+        return None
     rows = []
-    for index in until_stopped(iter(range(min(max_eval or 4, 4, len(shapes)) if ranks.rank() == 0 else 0))):
-        views = {
-            name: render(cubes, config.training.picture_size)._asdict()
-            for name, cubes in rebuild(model, shapes[index], config, device).items()
-        }
-        rows.append([(f"{name} {kind}", views[name][kind]) for kind in views["fitted"] for name in views])
+    for shape in until_stopped(iter(shapes[: min(max_eval or 4, 4)])):
+        versions = rebuild(model, shape, config, device)
+        drawn = {name: render(cubes, config.training.picture_size)._asdict() for name, cubes in versions.items()}
+        kinds = ("colour", "normals", "boxes")
+        rows.append([(f"{name} {kind}", drawn[name][kind]) for kind in kinds for name in drawn])
     return pictures.grid(rows) if rows and not signals.received else None
 
 
 def export_meshes(model: VAE, shapes: Shapes, config: Config, device: torch.device, count: int, folder: Path) -> None:
-    """Two GLB files for each of a few meshes, in the source's own position and scale."""
+    """Two GLB files for each of `count` meshes, in the source's own position and scale."""
     for number, shape in ranks.my_share(list(enumerate(shapes[:count]))):
+        _, placement = shape.load()
         for name, primitives in rebuild(model, shape, config, device).items():
             file = folder / f"{number}_{file_name(shape.name)}_{name}.glb"
-            written = export_glb(file, primitives, shape.load()[1])
+            written = export_glb(file, primitives, placement)
             print(f"wrote {file}" if written else f"no {file}: these primitives have no surface", flush=True)
 
 
@@ -500,7 +613,8 @@ def export_meshes(model: VAE, shapes: Shapes, config: Config, device: torch.devi
 
 def parse_args() -> argparse.Namespace:
     usage = "%(prog)s [CONFIG [DATAPATH]] [flags] [section.key=value ...]"
-    parser = argparse.ArgumentParser(usage=usage, description=__doc__.splitlines()[0], allow_abbrev=False)
+    about = __doc__.splitlines()[0]
+    parser = argparse.ArgumentParser(usage=usage, description=about, epilog=list_keys(Config), allow_abbrev=False)
     add = parser.add_argument
     add("config", nargs="?", type=Path, default=CONFIGS / "vae_demo.yaml", help="a YAML file (default: the demo's)")
     add("datapath", nargs="?", help="the data's folder; overrides data.path")
@@ -511,20 +625,23 @@ def parse_args() -> argparse.Namespace:
     add("--visnow", action="store_true", help="draw at start-up, then train")
     add("--test", action="store_true", help="evaluate on the test split, which never selects model_best.pt")
     add("--max-eval", type=int, metavar="N", help="evaluate at most N items")
-    add("--full-scale", action="store_true", help="evaluate whole items instead of samples of them")
+    add("--full-scale", action="store_true", help="evaluate all of each item instead of a sample")
     add("--eval-only", action="store_true", help="evaluate, print the scores as JSON and exit")
     add("--checkpoint", type=Path, metavar="FILE", help="weights to evaluate, export or start a new run from")
+    add("--partial", action="store_true", help="load the weights of --checkpoint that fit, and list the rest")
+    add("--print-config", action="store_true", help="print every config key with its value and meaning, and exit")
     add("--print-model", action="store_true", help="list the modules and the parameters' shapes")
     add("--wandb", action="store_true", help="mirror config, scalars and pictures to wandb")
     add("--rtpt", metavar="INITIALS", help="show time left and best score in the process title")
     add("--speed_test", type=int, nargs="?", const=1, metavar="N", help="time steps with the batch divided by N")
     add("--export", action="store_true", help="write a few meshes, fitted and reconstructed, as GLB files and exit")
     add("--prepare", action="store_true", help="fit the meshes that data.cache_dir lacks and exit")
-    overrides, rest = split_overrides(sys.argv[1:])
+    overrides, rest = split_overrides(sys.argv[1:], parser)
     args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
     for flag, least in (("--seed", 0), ("--exit-after", 0), ("--max-eval", 1), ("--speed_test", 1)):
         value = getattr(args, flag[2:].replace("-", "_"))
         require(value is None or value >= least, f"{flag} must be at least {least}")
+    require(args.checkpoint or not args.partial, "--partial needs --checkpoint FILE")
     return args
 
 
@@ -555,167 +672,205 @@ def wrap_model(model: nn.Module, training: TrainingConfig, device: torch.device)
     """The model as training calls it. Evaluation and checkpoints use the bare one."""
     if ranks.world_size() > 1:
         model = DistributedDataParallel(model, broadcast_buffers=False)
-        if device.type == "cpu":
+        if device.type == "cpu":  # so that a resumed run gives the same bits
             model.register_comm_hook(None, ranks.mean_in_rank_order)
     return torch.compile(model) if training.compile else model
 
 
 def train_step(
-    model: Any, optimizer: Optimizer, scaler: GradScaler, config: Config, batch: Batch, it: int, mark: Callable
+    model: Any, optimizer: Optimizer, scaler: GradScaler, config: Config, batch: Any, it: int, end_phase: Callable
 ) -> dict[str, float] | None:
-    """One update. Returns the losses, or None if all ranks skipped it because one met a non-finite value."""
-    training, weights = config.training, list(model.parameters())
-    torch.manual_seed(seed_from(config.seed, "dropout", it, ranks.rank()))
+    """One update. Returns the losses, or None if all ranks skipped it because one met a non-finite value.
+
+    `end_phase` hears the name of each phase as it ends, so that `speed_test` can time it.
+    """
+    training = config.training
+    weights = list(model.parameters())
+    torch.manual_seed(seed_from(config.seed, "dropout", it, ranks.rank()))  # in case the model draws random numbers
     model.train()
+
     totals: dict[str, Tensor] = {}
     parts = micro_batches(batch, training.micro_batch_size)
     for number, (part, share) in enumerate(parts, 1):
-        with model.no_sync() if ranks.world_size() > 1 and number < len(parts) else nullcontext():
+        only_accumulate = ranks.world_size() > 1 and number < len(parts)  # ranks exchange gradients after the last
+        with model.no_sync() if only_accumulate else nullcontext():
             with autocast(training, weights[0].device):
                 output = model(part)
-            mark("forward")
+            end_phase("forward")
             losses = compute_loss(output, part, training)
-            mark("loss")
+            end_phase("loss")
             scaler.scale(losses["loss"] * share).backward()
-            mark("backward")
+            end_phase("backward")
         totals = {key: totals.get(key, 0) + loss.detach() * share for key, loss in losses.items()}
 
     scaler.unscale_(optimizer)
     totals["grad_norm"] = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-    values = dict(zip(totals, torch.stack(list(totals.values())).tolist(), strict=True))  # the step's one host sync
-    finite = not ranks.any_rank(not all(map(math.isfinite, values.values())))
-    if finite:
+    values = torch.stack(list(totals.values())).tolist()  # all in one transfer, as each makes the host wait for a GPU
+    skip = ranks.any_rank(not all(map(math.isfinite, values)))
+    if not skip:
         if training.grad_clip:
             nn.utils.clip_grads_with_norm_(weights, training.grad_clip, totals["grad_norm"])
         for group in optimizer.param_groups:
-            group["lr"] = get_lr(it, training) * group.get("lr_factor", 1)
+            group["lr"] = get_lr(it, training) * group.get("lr_factor", 1)  # a group may ask for one
         scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
-    mark("update")
-    return values if finite else None
+    end_phase("update")
+    return None if skip else dict(zip(totals, values, strict=True))
 
 
 def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, device: torch.device, folder: Path) -> None:
     """Time each phase of a step: with CUDA events on a GPU, which do not stall it, and else with the wall clock."""
-    marks: list[tuple[str, Any]] = []
+    on_gpu = device.type == "cuda"
+    steps: list[list[tuple[str, Any]]] = []  # in each, the phases and the moments at which they ended
 
-    def mark(phase: str) -> None:
-        if device.type == "cuda":
-            marks.append((phase, torch.cuda.Event(enable_timing=True)))
-            marks[-1][1].record()
-        else:
-            marks.append((phase, time.perf_counter()))
+    def end_phase(phase: str) -> None:
+        moment: Any = time.perf_counter()
+        if on_gpu:
+            moment = torch.cuda.Event(enable_timing=True)
+            moment.record()
+        steps[-1].append((phase, moment))
 
-    warm_up, starts = min(10, 1 + training.speed_test_steps // 4), []
-    mark("start")
+    def milliseconds(start: Any, end: Any) -> float:
+        return start.elapsed_time(end) if on_gpu else (end - start) * 1e3
+
+    warm_up = min(10, 1 + training.speed_test_steps // 4)
     for it in range(warm_up + training.speed_test_steps):
-        starts.append(len(marks) - 1)
+        steps.append([])
+        end_phase("start")
         batch = next(batches)
-        mark("data")
-        step(batch, it, mark)
-    if device.type == "cuda":
+        end_phase("data")
+        step(batch, it, end_phase)
+    if on_gpu:
         torch.cuda.synchronize()
-    elapsed = torch.cuda.Event.elapsed_time if device.type == "cuda" else lambda start, end: (end - start) * 1e3
-    laps = [(phase, elapsed(start, end)) for (_, start), (phase, end) in pairwise(marks)]
-    steps = [laps[first:last] for first, last in pairwise([*starts[warm_up:], len(laps)])]
-    report_speed(steps, training.batch_size, device, folder)
+    timed = [[(phase, milliseconds(start, end)) for (_, start), (phase, end) in pairwise(ends)] for ends in steps]
+    report_speed(timed[warm_up:], training.batch_size, device, folder)
 
 
 def due(it: int, every: int) -> bool:
+    """Whether a periodic duty falls on `it`. A period of 0 turns it off."""
     return every > 0 and it > 0 and it % every == 0
+
+
+def load_vae(model: VAE, path: Path, config: Config, what_fits: bool) -> dict[str, Any]:
+    """Give the model the weights in a checkpoint of ours or of 3DTopia-XL's, and return the checkpoint."""
+    translate = partial(primx.translate_checkpoint, names=list(model.state_dict()))
+    return load_weights(model, path, config, translate, partial=what_fits)
+
+
+def use_checkpoint(model: VAE, config: Config, args: argparse.Namespace, device: torch.device, folder: Path) -> None:
+    """--export and --eval-only."""
+    split = "test" if args.test else "val"
+    stored = load_vae(model, args.checkpoint or folder / "model.pt", config, args.partial)
+    shapes = open_shapes(config.data)
+    check_splits(shapes, "meshes", config.data.path, needed=split if args.eval_only else None)
+    if args.export:
+        chosen = shapes[split]
+        if not chosen:
+            ranks.warn(f"there is no {split} mesh, so others are exported")
+            chosen = Shapes([shape for part in shapes.values() for shape in part])
+        export_meshes(model, chosen, config, device, args.max_eval or 4, folder / "export")
+    if args.eval_only:
+        pca = ranks.on_first_rank(partial(fit_pca, shapes["train"], config))
+        scores = evaluate(model, shapes[split], pca, config, device, args.max_eval, args.full_scale)
+        ranks.say(json_row(stored["it"], stored["t"], split, scores))
 
 
 def main() -> None:
     args = parse_args()
     config = load_config(Config, args.config, args.overrides, args.datapath, args.seed)
-    training, split = config.training, "test" if args.test else "val"
-    folder = run_folder(args.config, args.outdir, None if args.checkpoint and args.export else args.seed)
+    if args.print_config:
+        print(describe_config(config))
+        return
+    training = config.training
+    split = "test" if args.test else "val"
+    omit_seed_folder = args.checkpoint and args.export  # seedN/ is for a run, and this only exports given weights
+    folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed)
     device = init_ddp()
     torch.manual_seed(seed_from(config.seed, "weights"))
     model = VAE(config).to(device)
     describe_model(model, args.print_model)
-    translate = partial(primx.translate_checkpoint, names=list(model.state_dict()))
     if args.eval_only or args.export:
-        stored = load_weights(model, args.checkpoint or folder / "model.pt", config, translate)
-
-    shapes = open_shapes(config.data)
-    train_set, held_out = shapes["train"], shapes[split]
-    counts = ", ".join(f"{len(part):,} {name}" for name, part in shapes.items())
-    ranks.say(f"data: {counts} meshes")
-    too_few = f"{config.data.path} has too few meshes to split ({counts}); about 50 are safe"
-    enough = train_set and (held_out if args.eval_only else sum(map(len, shapes.values())) >= 3)
-    require(enough or args.prepare or args.export, too_few)
-    if not all(shapes.values()):
-        ranks.warn(too_few)
-    if args.export:
-        if not held_out:
-            ranks.warn(f"there is no {split} mesh, so others are exported")
-        chosen = held_out or Shapes([shape for part in shapes.values() for shape in part])
-        export_meshes(model, chosen, config, device, args.max_eval or 4, folder / "export")
-    if args.eval_only:
-        pca = ranks.on_first_rank(partial(fit_pca, train_set, config))
-        scores = evaluate(model, held_out, pca, config, device, args.max_eval, args.full_scale)
-        ranks.say(json_row(stored["it"], stored["t"], split, scores))
-    if args.prepare or args.export or args.eval_only:
+        use_checkpoint(model, config, args, device, folder)
         return
 
+    shapes = open_shapes(config.data)  # this fits the meshes that the cache lacks
+    check_splits(shapes, "meshes", config.data.path, needed=None if args.prepare else "train")
+    if args.prepare:
+        return
+    train_set = shapes["train"]
+    held_out = shapes[split]
     if args.speed_test:
-        training.batch_size = max(training.batch_size // args.speed_test // ranks.world_size(), 1) * ranks.world_size()
+        for_each_rank = max(training.batch_size // args.speed_test // ranks.world_size(), 1)
+        training.batch_size = for_each_rank * ranks.world_size()
     batch_at = partial(make_batch, train_set, config, ranks.my_slots(training.batch_size))
     optimizer = make_optimizer(model, training)
     scaler = GradScaler(device.type, enabled=autocast(training, device).fast_dtype == torch.float16)
     if args.speed_test:
         step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
-        speed_test(step, prefetch(batch_at, range(10**9), training.num_workers, device), training, device, folder)
+        batches = prefetch(batch_at, range(sys.maxsize), training.num_workers, device)
+        speed_test(step, batches, training, device, folder)
         return
 
-    marks = [shape.mark for shape in train_set]
-    run = Run(folder, Path(__file__).stem, config, marks, model=model, optimizer=optimizer, scaler=scaler)
+    # If the folder holds a run, this restores its model, optimizer and scaler.
+    files = [shape.identity for shape in train_set]
+    also_save = partial(probe, model, config.data.incl_srt)
+    run = Run(folder, Path(__file__).stem, config, files, also_save, model=model, optimizer=optimizer, scaler=scaler)
     if args.checkpoint and not run.resumed:
-        load_weights(model, args.checkpoint, config, translate)
-    start, end = run.it, max(run.it, training.max_it if args.exit_after is None else args.exit_after)
+        load_vae(model, args.checkpoint, config, args.partial)
+    start = run.it
+    end = max(start, training.max_it if args.exit_after is None else args.exit_after)
     log = Log(run, end)
-    if start == end and log.has_scores(split) and log.has_pictures() and not (args.evalnow or args.visnow):
-        ranks.say(f"{folder} has finished; raise training.max_it to go on, or add --eval-only")
+    has_finished = start == end and log.has_scores(split) and log.has_pictures()
+    if has_finished and not (args.evalnow or args.visnow):
+        ranks.say(f"{folder} has finished; raise training.max_it or --exit-after to go on, or add --eval-only")
         return
-    pca = ranks.on_first_rank(partial(fit_pca, train_set, config))
+    pca = ranks.on_first_rank(partial(fit_pca, train_set, config))  # a baseline for the scores
     step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
     batches = prefetch(batch_at, range(start, end), training.num_workers, device)
     log.begin(args.wandb, args.rtpt)
     signals.catch_stop_signals()
 
-    for it in range(start, end + 1):  # the first pass trains nothing: it does what a stopped job left undone
-        first, last = it == start, it == end
-        if not first:
+    # `it` counts finished updates. The first pass makes none: it only does the duties that a stopped job left undone.
+    for it in range(start, end + 1):
+        if it > start:
             began = time.perf_counter()
             batch = next(batches)
             loaded = time.perf_counter()
-            losses = step(batch, run.it, mark=lambda phase: None)
+            losses = step(batch, it - 1, lambda phase: None)
             run.count_step(time.perf_counter() - began, skipped=losses is None)
             log.step(losses, data_time=loaded - began, compute_time=time.perf_counter() - loaded)
-        stop = signals.stop_requested()
+
+        # `has_scores` and `has_pictures` say whether an earlier job has done that duty for this very `it`.
+        last = it == end
         validate = (last or due(it, training.validate_every)) and not log.has_scores(split)
+        validate |= args.evalnow and it == start
         draw = (last or due(it, training.visualize_every)) and not log.has_pictures()
-        validate, draw = validate or (first and args.evalnow), draw or (first and args.visnow)
+        draw |= args.visnow and it == start
         backup = due(it, training.backup_every)
+        stop = signals.stop_requested()
 
         if last or due(it, training.print_every):
             log.training(epoch=it * training.batch_size / train_set.cubes, lr=get_lr(max(it - 1, 0), training))
-        if stop or validate or draw or backup or due(it, training.checkpoint_every):
+        if stop or last or validate or draw or backup or due(it, training.checkpoint_every):
             run.save(backup, final=stop or last)  # first, so that a death during the evaluation loses nothing
         if validate and not stop:
             scores = evaluate(model, held_out, pca, config, device, args.max_eval, args.full_scale)
-            if not (stop := signals.stop_requested()):
+            stop = signals.stop_requested()  # then the evaluation was cut short, and the resume does it
+            if not stop:
                 run.save_if_best(scores if split == "val" else {}, args.max_eval)
                 log.scores(split, scores)
         if draw and not stop:
             log.picture(split, visualize(model, held_out, config, device, args.max_eval))
             log.picture("train", visualize(model, train_set, config, device, args.max_eval))
-        if stop or ((validate or draw) and signals.stop_requested()):
+            stop = signals.stop_requested()
+        if stop:
             break
     log.close()
 
+
+# Programs that import this script may still call `end_phase` by its released name, `mark`. A copy can drop this.
+keep_released_names(globals(), end_phase="mark")
 
 if __name__ == "__main__":
     run_main(main)

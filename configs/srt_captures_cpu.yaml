@@ -12,10 +12,10 @@ model:
     candidates: 6
 training:
   batch_size: 4
-  max_it: 4800
+  max_it: 5800
   lr: 3e-3
   lr_warmup: 20
-  decay_it: 4800
+  decay_it: 5800
   decay_rate: 0.03
   muon: true
   grad_clip: 1.0

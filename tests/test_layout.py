@@ -1,15 +1,23 @@
 """The packages of common/ stand in layers, and every released name still imports."""
 
 import ast
+import inspect
+import pickle
+import pkgutil
 import subprocess
 import sys
 from importlib import import_module
 
+import numpy as np
 import pytest
 
 import common
-from tests.jobs import FIXTURES, ROOT
+import train_prior
+from common.core.order import random_for
+from common.data.cloud_sets import Cloud, draw_points
+from tests.jobs import FIXTURES, MODES, ROOT, SCRIPTS, Job, assert_same_bits
 
+RELEASE = "7c9bb04"
 LAYERS = ["core", "geometry", "nn", "formats", "data", "evaluation", "training", "methods"]
 
 
@@ -47,3 +55,37 @@ def test_every_released_name_imports():
 def test_the_table_of_moves_imports_nothing_by_itself():
     code = "import sys, common; print([name for name in sys.modules if name.startswith(('common.', 'torch'))])"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "[]"
+
+
+def test_every_released_call_still_fits_its_function():
+    for line in (FIXTURES / "released_signatures.txt").read_text().splitlines():
+        name, arguments = line.rstrip(")").split("(")
+        released = arguments.replace(",", "").split()
+        signature = inspect.signature(pkgutil.resolve_name(name))
+        assert list(signature.parameters)[: len(released)] == released, line
+        signature.bind(*released)
+
+
+def test_renamed_arguments_and_fields_answer_to_both_names():
+    latents = train_prior.Latents(whole=1, points=2)
+    assert latents == train_prior.Latents(global_latent=1, points=2) and latents.whole == latents.global_latent == 1
+    assert latents._replace(whole=3) == (3, 2) and pickle.loads(pickle.dumps(latents)) == latents
+    cloud = Cloud("a", mark="b", category="", load=lambda: np.ones((5, 3)))
+    pieces = [len(draw_points(cloud, 2, random_for(0), **{name: True})) for name in ("whole", "all_points")]
+    assert cloud.mark == cloud.identity == "b" and pieces == [3, 3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SCRIPTS + MODES)
+def test_a_released_script_trains_to_the_same_bits(tmp_path, name):
+    (tmp_path / "released").mkdir()
+    for script in SCRIPTS:
+        shown = subprocess.run(["git", "show", f"{RELEASE}:train_{script}.py"], cwd=ROOT, capture_output=True)
+        if shown.returncode:
+            pytest.skip("this copy lacks the release's commit")
+        (tmp_path / f"released/train_{script}.py").write_bytes(shown.stdout)
+    ours = Job(name, tmp_path / "ours")
+    released = Job(name, tmp_path / "theirs", script=tmp_path / "released" / ours.script.name)
+    ours.run()
+    released.run()
+    assert_same_bits(ours.checkpoint(), released.checkpoint())

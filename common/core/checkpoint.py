@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from common.core.config import differences
-from common.core.errors import UserError, first_line, reading, require
-from common.core.ranks import warn
+from common.core.errors import UserError, first_line, printable, reading, require
+from common.core.ranks import say, warn
 
 FORMAT_VERSION = 1
 
@@ -43,10 +43,10 @@ def read_torch_file(path: Path) -> Any:
             file.seek(0)
             return load_safely(file, map_location="cpu")
         except Exception as error:
-            cause = (
-                "it is not a file of tensors and plain values" if "Weights only" in str(error) else first_line(error)
-            )
-            raise UserError(f"damaged, or not a checkpoint ({cause.split('. ')[0]})") from error
+            cause = first_line(error).split(". ")[0]
+            if "Weights only" in str(error):
+                cause = "it is not a file of tensors and plain values"
+            raise UserError(f"damaged, or not a checkpoint ({cause})") from error
 
 
 def check_format(checkpoint: Any, path: Path) -> None:
@@ -62,17 +62,38 @@ def check_format(checkpoint: Any, path: Path) -> None:
 def peek(path: Path) -> dict[str, Any]:
     """A checkpoint's config and weights, or nothing. What is wrong with the file is told when it is loaded."""
     with suppress(UserError):
-        check_format(checkpoint := read_torch_file(path), path)
+        checkpoint = read_torch_file(path)
+        check_format(checkpoint, path)
         return {"config": checkpoint["config"], "model": checkpoint["model"]}
     return {}
 
 
-def load_state(model: nn.Module, state: dict[str, torch.Tensor], path: Path) -> None:
+def load_state(model: nn.Module, state: dict[str, torch.Tensor], path: Path, advice: str = "") -> None:
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
-        cause = str(error).splitlines()[1].strip()[:200]
-        raise UserError(f"{path} does not fit this model: {cause}") from error
+        cause = str(error).splitlines()[1].strip()[:200].rstrip(".")
+        raise UserError(f"{path} does not fit this model: {cause}{advice and '; '}{advice}") from error
+
+
+def load_what_fits(model: nn.Module, state: dict[str, torch.Tensor], path: Path) -> None:
+    """Load the tensors that have the same name and shape in the model, and list the others."""
+    with suppress(RuntimeError):  # torch loads all the rest before it complains of shapes
+        model.load_state_dict(state, strict=False)
+    own = model.state_dict()  # only now, as a model may take its shapes from what it loads
+    shared = [name for name in own if name in state]
+    reshaped = [name for name in shared if own[name].shape != state[name].shape]
+    loaded = len(shared) - len(reshaped)
+    require(loaded, f"nothing in {path} fits this model")
+    say(f"loaded {loaded} of the model's {len(own)} tensors from {printable(str(path))}")
+    others = {
+        "not in the checkpoint, so they start afresh": [name for name in own if name not in state],
+        "of another shape there, so they start afresh": reshaped,
+        "not in this model, so they are left out": [name for name in state if name not in own],
+    }
+    for reason, names in others.items():
+        if names:
+            warn(f"{reason}: {', '.join(names)}")
 
 
 def load_weights(
@@ -81,30 +102,47 @@ def load_weights(
     config: Any,
     translate: Callable[[Any], dict | None] = lambda _: None,
     spare: tuple[str, tuple[str, ...]] | None = None,
+    partial: bool = False,
 ) -> dict[str, Any]:
-    """Give `model` the weights in a file, and return the checkpoint.
+    """Give `model` the weights in a file, or with `partial` those that fit, and return the checkpoint.
 
     `translate` returns the state dict in another project's checkpoint, or None if it does not know the file.
     `spare` is a section of the config that may differ, and how the names start of the weights that are then left alone.
     """
-    require(
-        path.exists(), f"{path} does not exist; name the run folder with --outdir, or the weights with --checkpoint"
-    )
+    advice = "name the run folder with --outdir, or the weights with --checkpoint"
+    require(path.exists(), f"{path} does not exist; {advice}")
     checkpoint = read_torch_file(path)
-    if (state := translate(checkpoint)) is not None:
-        checkpoint = {"model": state, "it": int(checkpoint.get("it", 0)), "t": float(checkpoint.get("t", 0))}
+    foreign_state = translate(checkpoint)
+    if foreign_state is not None:
+        checkpoint = {"model": foreign_state, "it": int(checkpoint.get("it", 0)), "t": float(checkpoint.get("t", 0))}
     else:
         check_format(checkpoint, path)
-        changes = differences(checkpoint["config"], config, ("model.",))
-        spared = [changes.pop(key) for key in list(changes) if spare and key.startswith(spare[0])]
-        changed = [text for key, text in changes.items() if not key.endswith(".dropout")]
-        problem = f"{path} holds another model, from {checkpoint['script']}.py: {'; '.join(changed[:3])}"
-        require(not changed, f"{problem}; repeat that run's overrides, or pass its config.yaml as CONFIG")
-        if spare and spared:
-            warn(f"{spared[0]}, so that part starts afresh, and the rest comes from {path}")
-            own = {name: weight for name, weight in model.state_dict().items() if name.startswith(spare[1])}
-            checkpoint["model"] = own | {k: v for k, v in checkpoint["model"].items() if not k.startswith(spare[1])}
-        if changed := list(differences(checkpoint["config"], config, ("data.",)).values()):
-            warn(f"{path} was trained on other data: {'; '.join(changed[:3])}")
-    load_state(model, checkpoint["model"], path)
+        if not partial:
+            checkpoint["model"] = _weights_of_same_model(checkpoint, model, config, path, spare)
+        other_data = list(differences(checkpoint["config"], config, ("data.",)).values())
+        if other_data:
+            warn(f"{path} was trained on other data: {'; '.join(other_data[:3])}")
+    if partial:
+        load_what_fits(model, checkpoint["model"], path)
+    else:
+        load_state(model, checkpoint["model"], path, advice="--partial loads what fits")
     return checkpoint
+
+
+def _weights_of_same_model(
+    checkpoint: dict[str, Any], model: nn.Module, config: Any, path: Path, spare: tuple[str, tuple[str, ...]] | None
+) -> dict[str, torch.Tensor]:
+    """Refuse a checkpoint whose `model` section differs, unless only dropout or the spare section does."""
+    changes = differences(checkpoint["config"], config, ("model.",))
+    spare_section, spare_names = spare or ((), ())
+    spared = [text for key, text in changes.items() if key.startswith(spare_section)]
+    refused = [text for key, text in changes.items() if text not in spared and not key.endswith(".dropout")]
+    problem = f"{path} holds another model, from {checkpoint['script']}.py: {'; '.join(refused[:3])}"
+    advice = "repeat that run's overrides, pass its config.yaml as CONFIG, or add --partial to load what fits"
+    require(not refused, f"{problem}; {advice}")
+    if not spared:
+        return checkpoint["model"]
+    warn(f"{spared[0]}, so that part starts afresh, and the rest comes from {path}")
+    fresh = {name: weight for name, weight in model.state_dict().items() if name.startswith(spare_names)}
+    kept = {name: weight for name, weight in checkpoint["model"].items() if not name.startswith(spare_names)}
+    return fresh | kept

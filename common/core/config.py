@@ -1,27 +1,296 @@
-"""A config is a YAML file plus `section.key=value` overrides, checked against the script's dataclasses."""
+"""A config is a YAML file plus `section.key=value` overrides. The script's dataclasses are its schema."""
 
+import argparse
 import dataclasses
+import difflib
 import re
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+import reprlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from typing import Any, TypeVar
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from common.core.errors import reading, require
-from common.core.schema import check_keys, convert, is_free, leaves
-from common.core.yaml_file import parse_yaml, read_yaml
+import yaml
+
+from common.core.errors import UserError, reading, require
 
 T = TypeVar("T")
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 
+# ---- The schema ------------------------------------------------------------------------------------------------------
 
-def split_overrides(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Separate the overrides from the rest of a command line, wherever they stand."""
+
+class Rule(NamedTuple):
+    text: str
+    holds: Callable[[Any], bool]
+
+
+Count = Annotated[int, Rule("at least 1", lambda value: value >= 1)]
+Whole = Annotated[int, Rule("0 or more", lambda value: value >= 0)]
+Positive = Annotated[float, Rule("above 0", lambda value: value > 0)]
+Weight = Annotated[float, Rule("0 or more", lambda value: value >= 0)]
+Fraction = Annotated[float, Rule("at least 0 and below 1", lambda value: 0 <= value < 1)]
+Free = Annotated[T, "free"]  # a data or model key that may change when a run resumes
+
+OUR_WORDS = {  # for other code bases' words, which are spelt too differently for a suggestion to find ours
+    r"learning_?rate": "lr",
+    r"^((max|num|n|total|train)_)?(steps|iters?|iterations|epochs)$": "max_it",
+    r"^warm_?up(_\w+)?$": "lr_warmup",
+    r"^(amp|autocast|bf16|fp16|precision)$": "mixed_prec",
+    r"^(max_grad_norm|clip(_\w+)?)$": "grad_clip",
+    r"^(grad(ient)?_)?accum\w*": "micro_batch_size",
+    r"^log_(every|interval|freq)$": "print_every",
+    r"^eval_(every|interval|freq)$": "validate_every",
+    r"^save_(every|interval|freq)$": "checkpoint_every",
+}
+
+
+def default_of(field: dataclasses.Field) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def leaves(schema: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The dotted name, type and default of every key."""
+    hints = get_type_hints(schema, include_extras=True)
+    for field in dataclasses.fields(schema):
+        if dataclasses.is_dataclass(hints[field.name]):
+            yield from leaves(hints[field.name], f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, hints[field.name], default_of(field)
+
+
+def is_free(hint: Any) -> bool:
+    """Whether a key may change on a resume. A path always may."""
+    return "free" in getattr(hint, "__metadata__", ()) or hint is Path or Path in get_args(hint)
+
+
+def check_keys(schema: Any, values: dict, prefix: str = "") -> None:
+    """Refuse the first unknown key, and suggest the nearest one from any section."""
+    keys = [key for key, _, _ in leaves(schema)]
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        require("." not in str(name), f"write {key} as nested sections; dots are for the command line")
+        if any(known.startswith(key + ".") for known in keys):
+            require(value is None or isinstance(value, dict), f"{key} must be a section of keys")
+            check_keys(schema, value or {}, key + ".")
+        elif key not in keys:
+            while isinstance(value, dict) and value:  # a misspelt section: judge it by its first key
+                name, value = next(iter(value.items()))
+                key += f".{name}"
+            raise UserError(f"unknown key {key}; did you mean {_nearest_key(key, keys)}?")
+
+
+def _nearest_key(key: str, keys: list[str]) -> str:
+    section, dot, name = key.rpartition(".")
+    for theirs, ours in OUR_WORDS.items():
+        name = re.sub(theirs, ours, name)
+    namesakes = [known for known in keys if known.split(".")[-1] == name]
+    return difflib.get_close_matches(section + dot + name, namesakes or keys, n=1, cutoff=0)[0]
+
+
+def convert(hint: Any, value: Any, key: str = "") -> Any:
+    """`value` as the type `hint`, or an error that names `key`."""
+    origin = get_origin(hint) or hint
+    arguments = get_args(hint)
+    shown = reprlib.repr(value)
+    if origin is Annotated:
+        value = convert(arguments[0], value, key)
+        for rule in arguments[1:]:
+            if isinstance(rule, Rule):
+                require(rule.holds(value), f"{key} must be {rule.text}, not {value}")
+        return value
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        return _convert_section(hint, value or {}, key)
+    if value is None:
+        require(NoneType in arguments or None in arguments, f"{key} needs a value")
+        return None
+    if origin in (Union, UnionType):
+        *others, last = (kind for kind in arguments if kind is not NoneType)
+        for kind in others:
+            with suppress(UserError):
+                return convert(kind, value, key)
+        return convert(last, value, key)
+    if origin is Literal:
+        for choice in arguments:
+            with suppress(UserError):
+                if choice is not None and convert(type(choice), value, key) == choice:
+                    return choice
+        raise UserError(f"{key} must be one of {', '.join(map(str, arguments))}, not {shown}")
+    if origin in (tuple, list) and arguments:
+        require(isinstance(value, list | tuple), f"{key} must be a list in [brackets], not {shown}")
+        has_any_length = origin is list or arguments[-1] is ...
+        kinds = arguments[:1] * len(value) if has_any_length else arguments
+        require(len(value) == len(kinds), f"{key} must be a list of {len(kinds)}, not {shown}")
+        return origin(convert(kind, item, key) for kind, item in zip(kinds, value, strict=True))
+    if origin is dict and arguments:
+        require(isinstance(value, dict), f"{key} must be a section of keys, not {shown}")
+        name_kind, item_kind = arguments
+        return {
+            convert(name_kind, name, key): convert(item_kind, item, f"{key}.{name}") for name, item in value.items()
+        }
+    if hint in (int, float):
+        return _convert_number(hint, value, key)
+    if hint is bool:
+        require(isinstance(value, bool), f"{key} must be true or false, not {shown}")
+        return value
+    if hint in (str, Path):
+        require(isinstance(value, str | hint), f"{key} must be text, not {shown}")
+        return Path(value).expanduser() if hint is Path else value
+    kinds_taken = "int, float, bool, str, Path, Literal, a union, or a list, tuple or dict that names its items' type"
+    raise UserError(f"{key} has the type {hint}, which a config cannot hold; use {kinds_taken}")
+
+
+def _convert_section(schema: Any, values: dict, key: str) -> Any:
+    hints = get_type_hints(schema, include_extras=True)
+    prefix = f"{key}." if key else ""
+    for name in values:
+        require(name in hints, f"unknown key {prefix}{name}")
+    return schema(**{name: convert(hints[name], value, prefix + name) for name, value in values.items()})
+
+
+def _convert_number(kind: type, value: Any, key: str) -> Any:
+    shown = reprlib.repr(value)
+    try:
+        number = Decimal(value if isinstance(value, str) else shown)
+    except InvalidOperation:
+        raise UserError(f"{key} must be a number, not {shown}") from None
+    require(number.is_finite() and number.adjusted() < 20, f"{key} must be finite and below 1e20, not {shown}")
+    require(kind is float or number == number.to_integral_value(), f"{key} must be a whole number, not {shown}")
+    return kind(number)
+
+
+def plain(value: Any) -> Any:
+    """A config, or a part of one, as values that YAML and checkpoints can hold."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {name: plain(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(plain(item) for item in value)
+    return str(value) if isinstance(value, Path) else value
+
+
+def flatten(values: dict, prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, dict) and value:
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def _look_up(values: Any, key: str, default: Any) -> Any:
+    for name in key.split("."):
+        if not isinstance(values, dict) or name not in values:
+            return default
+        values = values[name]
+    return values
+
+
+def differences(stored: dict, config: Any, sections: tuple[str, ...]) -> dict[str, str]:
+    """The keys of `sections`, other than Free ones, in which `config` departs from a checkpoint's config."""
+    current = plain(config)
+    found = {}
+    for key, hint, default in leaves(type(config)):
+        old = _look_up(stored, key, plain(default))  # a key that is newer than the checkpoint had its default then
+        new = _look_up(current, key, None)
+        if key.startswith(sections) and not is_free(hint) and old != new:
+            found[key] = f"{key} is {old} there and {new} here"
+    return found
+
+
+# ---- YAML as people save it ------------------------------------------------------------------------------------------
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # with every alias written out
+
+
+class _Loader(yaml.SafeLoader):
+    """Numbers stay text until the schema says what they are, so `1e-4` and `007` survive. No key may repeat."""
+
+    yaml_implicit_resolvers = {
+        start: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":bool", ":merge"))]
+        for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            line = key.start_mark.line + 1
+            require(isinstance(key, yaml.ScalarNode), f"line {line}: a key must be a plain name")
+            require(key.value not in seen, f"line {line}: repeated key {key.value}")
+            seen.add(key.value)
+        return node
+
+
+def _check_limits(text: bytes | str) -> None:
+    total = 0
+    unclosed: list[tuple[str | None, int]] = []  # each open collection's anchor, and the total before it
+    sizes: dict[str | None, int] = {}
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, total))
+        if isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = unclosed.pop()
+            sizes[anchor] = total - before
+        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        require(len(unclosed) <= MAX_DEPTH, f"nested deeper than the limit of {MAX_DEPTH} levels")
+        require(total <= MAX_VALUES, f"its aliases expand past the limit of {MAX_VALUES:,} values")
+
+
+def parse_yaml(text: bytes | str) -> Any:
+    try:
+        _check_limits(text)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        problem = "a tab; YAML needs spaces" if "'\\t'" in str(error.problem) else error.problem
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise UserError(f"line {line}: {problem}") from error
+
+
+def read_yaml(path: Path) -> Any:
+    with reading(path), open(path, "rb") as file:
+        text = file.read(MAX_BYTES + 1)
+        require(len(text) <= MAX_BYTES, f"larger than the limit of {MAX_BYTES // 1024} KiB for a config")
+        return parse_yaml(text)
+
+
+# ---- Files and overrides ---------------------------------------------------------------------------------------------
+
+RELEASED_FLAGS = ("--outdir", "--checkpoint", "--condition")  # that take text, in scripts that pass no parser
+
+
+def split_overrides(words: Sequence[str], parser: argparse.ArgumentParser | None = None) -> tuple[list[str], list[str]]:
+    """Separate the overrides from the rest of a command line, wherever they stand.
+
+    The value of one of `parser`'s flags is no override: `--outdir lr=0.1` names a folder.
+    """
+    takes: dict[str, Any] = dict.fromkeys(RELEASED_FLAGS)  # each flag's nargs
+    if parser:  # argparse has no public list of its flags
+        takes = {flag: action.nargs for action in parser._actions for flag in action.option_strings}
     overrides: list[str] = []
     rest: list[str] = []
-    for before, word in pairwise(["", *words]):
-        takes_text = before in ("--outdir", "--checkpoint", "--condition")  # `--outdir lr=0.1` names a folder
-        (overrides if re.match(r"[A-Za-z_][\w.]*=", word) and not takes_text else rest).append(word)
+    values_due = 0
+    values_may_follow = False
+    for word in words:
+        if word in takes:
+            values_due = {None: 1, "+": 1, "?": 0, "*": 0}.get(takes[word], takes[word])
+            values_may_follow = takes[word] in ("+", "?", "*")
+            rest.append(word)
+            continue
+        key = r"seed|(data|model|training)\.[\w.]+" if values_may_follow else r"[A-Za-z_][\w.]*"
+        if re.match(f"({key})=", word) and not values_due:
+            overrides.append(word)
+        else:
+            rest.append(word)
+        values_due = max(values_due - 1, 0)
     return overrides, rest
 
 
@@ -59,15 +328,15 @@ def load_config(
 
 def _parse_override(schema: type, override: str) -> dict:
     key, text = override.split("=", 1)
-    hint = next((hint for name, hint, _ in leaves(schema) if name == key), None)
     is_yaml = re.fullmatch(r"(?i)[\[{'\"].*|true|false|yes|no|on|off|null|~|", text)  # a path may hold `#` or `: `
-    value = change = parse_yaml(text) if is_yaml else text
+    value = parse_yaml(text) if is_yaml else text
+    change: Any = value
     for name in reversed(key.split(".")):
         change = {name: change}
-    assert isinstance(change, dict)
     check_keys(schema, change)
-    if hint:  # checked here too, so that the error blames the override and not the file
-        convert(hint, value, key)
+    hints = {name: hint for name, hint, _ in leaves(schema)}
+    if key in hints:  # checked here too, so that the error blames the override and not the file
+        convert(hints[key], value, key)
     return change
 
 
@@ -76,21 +345,3 @@ def _merged(old: Any, new: Any) -> Any:
     if isinstance(old, dict) and isinstance(new, dict):
         return old | {name: _merged(old.get(name), value) for name, value in new.items()}
     return new
-
-
-def flatten(values: dict, prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in values.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) and value else {f"{prefix}{name}": value}
-    return flat
-
-
-def differences(stored: dict, config: Any, sections: tuple[str, ...]) -> dict[str, str]:
-    """The keys of `sections`, other than Free ones, in which `config` departs from a checkpoint's config."""
-    old, new = flatten(stored), flatten(dataclasses.asdict(config))
-    found = {}
-    for key, hint, default in leaves(type(config)):
-        was = old.get(key, default)  # a key that is newer than the checkpoint had its default then
-        if key.startswith(sections) and not is_free(hint) and was != new[key]:
-            found[key] = f"{key} is {was} there and {new[key]} here"
-    return found

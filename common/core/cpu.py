@@ -5,7 +5,8 @@ import platform
 
 import torch
 
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD = -1  # glibc's numbers for two settings of malloc
+M_MMAP_THRESHOLD = -3
 
 
 def tune_cpu() -> None:

@@ -1,5 +1,6 @@
 """Files appear whole or not at all."""
 
+import io
 import os
 import re
 import uuid
@@ -7,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+import numpy as np
 
 from common.core.errors import UserError
 
@@ -37,6 +40,12 @@ def writing_atomically(path: Path) -> Iterator[BinaryIO]:
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
     with writing_atomically(path) as file:
         file.write(content)
+
+
+def npy_bytes(array: np.ndarray) -> memoryview:
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    return buffer.getbuffer()
 
 
 def file_name(text: str) -> str:

@@ -1,7 +1,8 @@
-"""Make batches ahead of time in worker processes. A batch is a tensor or a named tuple of batches."""
+"""Make batches ahead of time in worker processes. A batch is a tensor, or a named tuple or dict of batches."""
 
 import atexit
 import os
+import traceback
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, TypeVar
@@ -29,6 +30,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
         return function(batch)
     if hasattr(batch, "_fields"):
         return type(batch)(*(map_tensors(function, field) for field in batch))
+    if isinstance(batch, dict):
+        return {name: map_tensors(function, value) for name, value in batch.items()}
     return batch
 
 
@@ -42,11 +45,12 @@ def take(batch: T, index: Any) -> T:
 
 
 def micro_batches(batch: T, size: int | None) -> list[tuple[T, float]]:
-    """Parts of at most `size` items, each with its share of the whole."""
+    """Parts of at most `size` items, each with its share of the batch."""
     first: Any = batch
     while not isinstance(first, Tensor):
         first = first[0]
-    count, size = len(first), size or len(first)
+    count = len(first)
+    size = size or count
     return [(take(batch, slice(i, i + size)), min(size, count - i) / count) for i in range(0, count, size)]
 
 
@@ -84,13 +88,18 @@ def prefetch(make: Callable[[int], T], indices: Sequence[int], workers: int, dev
         with signals.children_ignore_stop_signals():
             iterator = iter(loader)
         try:
-            for item in iterator:
+            for number in range(1, len(indices) + 1):
+                item = next(iterator)
+                if number == len(indices):  # the workers' memory is free for whatever follows the last item
+                    next(iterator, None)
                 if isinstance(item, UserError):
                     raise item
                 yield to_device(item, device)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # torch's frames hold the iterator too
+            raise
         finally:
-            if loader.num_workers:
-                iterator._shutdown_workers()  # type: ignore[attr-defined]
+            del iterator  # which ends its workers
 
     generator = items()
     _unfinished.add(generator)

@@ -55,12 +55,15 @@ def spread_items(first: int, count: int, seed: int, total: int) -> np.ndarray:
     parts = []
     while count:
         epoch, place = divmod(first, total)
-        rng, taken = random_for(seed, "spread", epoch), min(count, total - place)
+        taken = min(count, total - place)
+        rng = random_for(seed, "spread", epoch)
         stride = int(total * rng.uniform(0.61, 0.625))
         while math.gcd(stride, total) != 1:
             stride += 1
-        parts.append(((int(rng.integers(total)) + place * stride) % total + np.arange(taken) * stride) % total)
-        first, count = first + taken, count - taken
+        start = (int(rng.integers(total)) + place * stride) % total
+        parts.append((start + np.arange(taken) * stride) % total)
+        first += taken
+        count -= taken
     return np.concatenate(parts)
 
 

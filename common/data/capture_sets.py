@@ -15,7 +15,7 @@ from common.core.files import WriteError, file_name
 from common.core.order import evenly_spaced, seed_from
 from common.core.ranks import my_share, warn
 from common.data.posed_capture import CACHED_BYTES, PosedCapture
-from common.data.splits import SPLITS, find_files, split_of
+from common.data.prepared import SPLITS, find_files, split_of
 from common.formats.capture import SUFFIXES, largest
 from common.formats.posed_photos import SOURCE, is_capture, read_capture
 
@@ -163,10 +163,10 @@ def _split_by_name(folders: list[Path]) -> dict[str, list[Path]]:
     return splits
 
 
-def find_captures(path: str | None, split: str, whole_folder: bool = False) -> tuple[list[Path], bool]:
+def find_captures(path: str | None, split: str, take_all: bool = False) -> tuple[list[Path], bool]:
     """The folders of a split's captures, and whether all splits are one capture.
 
-    With `whole_folder`, a flat folder of captures is not split.
+    With `take_all`, a flat folder of captures is not split.
     """
     root = Path(path or "").expanduser()
     problem = f"{root} is not a folder" if path else "no data path was given"
@@ -184,8 +184,9 @@ def find_captures(path: str | None, split: str, whole_folder: bool = False) -> t
     folders = [folder for folder in subfolders if folder.is_dir() and is_capture(folder)]
     if not folders:
         return [root], True  # for the reader to say what it lacks
-    if (split == "train" or whole_folder) and (strays := sorted(set(subfolders) - set(folders))):
+    strays = sorted(set(subfolders) - set(folders))
+    if strays and (split == "train" or take_all):
         warn(f"skipping folders that hold no capture: {', '.join(folder.name for folder in strays)}")
     if len(folders) == 1:
         return folders, True
-    return folders if whole_folder else _split_by_name(folders)[split], False
+    return folders if take_all else _split_by_name(folders)[split], False

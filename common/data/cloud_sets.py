@@ -1,22 +1,26 @@
 """A data set of point clouds: a folder of files or the built-in shapes, in fixed splits."""
 
 import difflib
-import io
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from common.core import ranks
-from common.core.errors import reading, require
+from common.core.errors import UserError, reading, require
+from common.core.files import npy_bytes
 from common.core.order import random_for
+from common.core.released import keep_released_names
 from common.data import demo_shapes
-from common.data.prepared import Recipe, data_folder, digest_of, prepare
-from common.data.splits import SPLITS, find_files, split_of
-from common.formats import clouds
+from common.data.prepared import SPLITS, Recipe, data_folder, digest_of, digest_of_code, find_files, prepare, split_of
+from common.formats import clouds, meshes
 from common.formats.meshes import Assets
+from common.geometry import surfaces
 
 MESH_POINTS = 15_000  # as many as PointFlow's files have
 SPLIT_FOLDERS = {split: split for split in SPLITS}
@@ -46,7 +50,7 @@ def _nothing() -> np.ndarray:
 
 class Cloud(NamedTuple):
     name: str
-    mark: str  # the same wherever the file lies
+    identity: str  # the same wherever the file lies
     category: str
     load: Callable[[], np.ndarray]  # [points, 3]
     embedding: Callable[[], np.ndarray] = _nothing
@@ -55,9 +59,10 @@ class Cloud(NamedTuple):
 
 def chosen_categories(wanted: Sequence[str], known: set[str]) -> set[str]:
     names = {name: name if name in known else SYNSETS.get(name, name) for name in wanted}
-    for name in (name for name in names if names[name] not in known):
-        nearest = ", ".join(difflib.get_close_matches(name, known - {""}, n=20, cutoff=0)) or "none"
-        require(False, f"data.categories has {name}, which the data lacks; it has {nearest}")
+    for name, folder in names.items():
+        if folder not in known:
+            nearest = ", ".join(difflib.get_close_matches(name, known - {""}, n=20, cutoff=0)) or "none"
+            raise UserError(f"data.categories has {name}, which the data lacks; it has {nearest}")
     return set(names.values()) or known
 
 
@@ -74,7 +79,8 @@ def built_in_embedding(name: str) -> np.ndarray:
 
 def built_in_clouds(count: int, categories: Sequence[str]) -> dict[str, list[Cloud]]:
     """`count` shapes for training and a few more to hold out, less those of other categories."""
-    families, found = chosen_categories(categories, set(demo_shapes.FAMILIES)), {}
+    families = chosen_categories(categories, set(demo_shapes.FAMILIES))
+    found = {}
     for split in SPLITS:
         names = enumerate(demo_shapes.shape_names(split, count))
         every = [
@@ -90,13 +96,10 @@ def _convert(cache: Path, source: Path, assets: Assets) -> tuple[Path, int, memo
         points = clouds.read_cloud(source, MESH_POINTS, assets)
     if source.suffix.lower() == ".npy":
         return source, len(points), None
-    np.save(content := io.BytesIO(), points)
+    content = npy_bytes(points)
     file = cache / f"{digest_of(points.tobytes())}.npy"
-    return (
-        file,
-        len(points),
-        None if file.is_file() and file.read_bytes() == content.getvalue() else content.getbuffer(),
-    )
+    is_there = file.is_file() and file.read_bytes() == content
+    return file, len(points), None if is_there else content
 
 
 def _mapped(file: str) -> np.ndarray:
@@ -108,7 +111,8 @@ def folder_labels(name: Path) -> tuple[str, str]:
     """The category and the split that a file's folders name, or empty strings."""
     folders = name.parent.parts
     splits = [SPLIT_FOLDERS[folder.lower()] for folder in folders if folder.lower() in SPLIT_FOLDERS]
-    return next((folder for folder in folders if folder.lower() not in SPLIT_FOLDERS), ""), ["", *splits][-1]
+    categories = [folder for folder in folders if folder.lower() not in SPLIT_FOLDERS]
+    return categories[0] if categories else "", splits[-1] if splits else ""
 
 
 def folder_clouds(path: str | None, cache_dir: str, categories: Sequence[str]) -> dict[str, list[Cloud]]:
@@ -124,13 +128,62 @@ def folder_clouds(path: str | None, cache_dir: str, categories: Sequence[str]) -
     labels = {source: folder_labels(source.relative_to(root)) for source in sources}
     chosen = chosen_categories(categories, {category for category, _ in labels.values()})
     labels = {source: label for source, label in labels.items() if label[0] in chosen}
-    cache, named = Path(cache_dir).expanduser().resolve(), {split for _, split in labels.values()}
-    ready = prepare(Recipe(cache, f"points {MESH_POINTS}", partial(_convert, cache)), root, list(labels))
+    named = {split for _, split in labels.values()}
+    cache = Path(cache_dir).expanduser().resolve()
+    settings = f"points {MESH_POINTS} {digest_of_code(clouds, meshes, surfaces)}"
+    ready = prepare(Recipe(cache, settings, partial(_convert, cache)), root, list(labels))
     found: dict[str, list[Cloud]] = {split: [] for split in SPLITS}
     for source, (digest, file, _, _) in sorted(ready.items(), key=lambda item: item[1]):
-        (category, split), drawn = labels[source], split_of(digest)
+        category, split = labels[source]
+        drawn = split_of(digest)
         if not split or (split == "train" and drawn not in named):
             split = drawn
         readers = partial(_mapped, file), partial(clouds.embedding_beside, source)
         found[split].append(Cloud(str(source.relative_to(root)), digest, category, *readers))
     return found
+
+
+# ---- Taking points from clouds of any size ---------------------------------------------------------------------------
+
+
+def _load_rescaled(load: Callable[[], np.ndarray]) -> np.ndarray:
+    points = load().astype(float)
+    low, high = points.min(0), points.max(0)
+    return (points - (low + high) / 2) / ((high - low).max() or 1)
+
+
+def rescaled(cloud: Cloud) -> Cloud:
+    """The cloud centred, with a longest side of 1."""
+    return cloud._replace(load=partial(_load_rescaled, cloud.load))
+
+
+def draw_points(cloud: Cloud, size: int, rng: np.random.Generator, all_points: bool = False) -> Tensor:
+    """[pieces, size, 3] in random order: one piece, or enough for `all_points`. Points repeat only if needed."""
+    points = cloud.load()
+    count = math.ceil(len(points) / size) * size if all_points else size
+    chosen = np.resize(rng.choice(len(points), min(count, len(points)), replace=False), count)
+    return torch.from_numpy(points[chosen].astype(np.float32)).view(-1, size, 3)
+
+
+def fixed_points(clouds: Sequence[Cloud], size: int, device: torch.device, indices: Sequence[int]) -> Tensor:
+    """[B, size, 3]: the same points of these clouds at every call, and in every run."""
+    points = [draw_points(clouds[i], size, random_for("fixed", clouds[i].identity)) for i in indices]
+    return torch.cat(points).to(device)
+
+
+def measure(clouds: Sequence[Cloud]) -> tuple[Tensor, Tensor]:
+    """The mean [3] of the clouds' points, and one standard deviation for all axes. Every cloud counts the same."""
+    means = np.zeros((len(clouds), 3))
+    variances = np.zeros((len(clouds), 3))
+    for index, cloud in enumerate(clouds):
+        points = cloud.load().astype(float)
+        means[index] = points.mean(0)
+        variances[index] = points.var(0)
+        is_coarse = 0 < 1e5 * math.sqrt(variances[index].max()) < np.abs(means[index]).max()  # two digits are left
+        require(not is_coarse, f"{cloud.name} is too far from the origin for single precision; set data.rescale=true")
+    deviation = math.sqrt((variances.mean(0) + means.var(0)).mean())
+    require(deviation > 0, "all points of the training shapes are the same")
+    return torch.tensor(means.mean(0)), torch.tensor(deviation)
+
+
+keep_released_names(globals(), identity="mark", all_points="whole")

@@ -32,9 +32,11 @@ class World(NamedTuple):
 
 def make_world(rng: np.random.Generator) -> World:
     """Three to five solids within 4 of the origin, on the floor z = 0."""
-    solids, count = [], rng.integers(3, 6)
+    count = rng.integers(3, 6)
+    solids = []
     for angle in rng.uniform(0, 2 * np.pi) + np.arange(count) * 2 * np.pi / count:
-        is_ball, turn = rng.random() < 0.5, rng.uniform(0, np.pi)
+        is_ball = rng.random() < 0.5
+        turn = rng.uniform(0, np.pi)
         half_size = np.full(3, rng.uniform(0.8, 1.3)) if is_ball else rng.uniform(0.55, [1.0, 1.0, 1.4])
         centre = np.array([*rng.uniform(1.6, 2.7) * np.array([np.cos(angle), np.sin(angle)]), half_size[2]])
         axes = np.array([[np.cos(turn), -np.sin(turn), 0], [np.sin(turn), np.cos(turn), 0], [0, 0, 1]], np.float32)
@@ -53,7 +55,8 @@ def _hit(solid: Solid, origins: np.ndarray, directions: np.ndarray) -> np.ndarra
             enter = along - np.sqrt(along**2 - (offsets**2).sum(0) + solid.half_size[0] ** 2)
             return np.where(enter > 0, enter, np.inf)
         inverse = 1 / (solid.axes.T @ directions)
-        middle, half = -(solid.axes.T @ offsets) * inverse, solid.half_size[:, None] * np.abs(inverse)
+        middle = -(solid.axes.T @ offsets) * inverse  # of the ray's stretch between each pair of faces
+        half = solid.half_size[:, None] * np.abs(inverse)
         enter, leave = (middle - half).max(0), (middle + half).min(0)
         return np.where((enter > 0) & (enter < leave), enter, np.inf)
 
@@ -75,7 +78,8 @@ def trace(world: World, world_to_camera: np.ndarray, intrinsics: np.ndarray, siz
     for solid in world.solids:
         distance = _hit(solid, origin, directions)
         nearer = np.flatnonzero(distance < depth)
-        depth[nearer], colour[:, nearer] = distance[nearer], solid.colour[:, None]
+        depth[nearer] = distance[nearer]
+        colour[:, nearer] = solid.colour[:, None]
         outward = origin + depth[nearer] * directions[:, nearer] - solid.centre[:, None]
         if solid.axes is None:
             normal[:, nearer] = outward / solid.half_size[0]
@@ -114,8 +118,9 @@ def make_scene(split: str, views: int, size: tuple[int, int], index: int) -> Sce
 
 def demo_capture(views: int, size: int) -> Capture:
     """Photos of one scene, traced at twice the size and averaged, as a sensor would."""
-    scene, photos = make_scene("capture", views, (2 * size, 2 * size), 0), []
+    scene = make_scene("capture", views, (2 * size, 2 * size), 0)
     pinhole = scene.intrinsics[[0, 1, 0, 1], [0, 1, 2, 2]] / (2 * size)
+    photos = []
     for view, pose in enumerate(scene.world_to_camera):
         image = scene.image(view).reshape(size, 2, size, 2, 3).mean((1, 3)).round().astype(np.uint8)
         photos.append(Photo(f"{view:04d}", image, np.linalg.inv(pose)[:3], (size, size), pinhole, np.zeros(6)))

@@ -9,6 +9,7 @@ from common.core.order import random_for
 from common.geometry.primitives import LONGEST_SIDE
 
 FAMILIES = ("chair", "table", "lamp", "sofa")
+SIDES = (-1, 1)
 
 
 class Part(NamedTuple):
@@ -26,48 +27,52 @@ def _cone(x: float, bottom: float, top: float, z: float, below: float, above: fl
     return _block(x, bottom, top, z, below, above, paint)._replace(is_cone=True)
 
 
+def _paint(rng: np.random.Generator, metallic: float) -> np.ndarray:
+    colour = colorsys.hsv_to_rgb(*rng.uniform([0, 0.4, 0.5], [1, 0.9, 1]))
+    return np.array([*colour, rng.uniform(0.3, 1), metallic])
+
+
 def _furniture(family: str, rng: np.random.Generator) -> list[Part]:
-    between, coin = rng.uniform, rng.random() < 0.5
-    main, trim = (
-        np.array([*colorsys.hsv_to_rgb(*between([0, 0.4, 0.5], [1, 0.9, 1])), between(0.3, 1), metal])
-        for metal in (0, coin)
-    )
-    leg, sides = between(0.05, 0.075), (-1, 1)
+    """All sizes are chosen by eye."""
+    between = rng.uniform
+    is_modern = rng.random() < 0.5  # metal trim, a table on one foot, a chair with a full back
+    main = _paint(rng, metallic=0)
+    trim = _paint(rng, metallic=is_modern)
+    leg = between(0.05, 0.075)
     if family == "lamp":
-        rim, shade = between(0.85, 1.3), between(0.35, 0.55)
-        stand = [
-            _cone(0, 0, between(0.1, 0.25), 0, between(0.28, 0.42), between(0.12, 0.28), trim),
-            _cone(0, 0.05, rim + 0.05, 0, leg, leg, trim),
-        ]
-        return [*stand, _cone(0, rim, 1.8, 0, shade, shade * between(0.35, 0.9), main)]
+        rim = between(0.85, 1.3)
+        shade = between(0.35, 0.55)
+        foot = _cone(0, 0, between(0.1, 0.25), 0, between(0.28, 0.42), between(0.12, 0.28), trim)
+        pole = _cone(0, 0.05, rim + 0.05, 0, leg, leg, trim)
+        return [foot, pole, _cone(0, rim, 1.8, 0, shade, shade * between(0.35, 0.9), main)]
     if family == "sofa":
-        depth, seat, arm, thick = between(0.35, 0.5), between(0.3, 0.42), between(0.5, 0.7), between(0.08, 0.14)
-        arms = [_block(side * (0.9 - thick), 0, arm, 0, thick, depth, trim) for side in sides]
+        depth = between(0.35, 0.5)
+        seat = between(0.3, 0.42)
+        arm = between(0.5, 0.7)
+        thick = between(0.08, 0.14)
+        arms = [_block(side * (0.9 - thick), 0, arm, 0, thick, depth, trim) for side in SIDES]
         back = _block(0, 0.05, between(0.75, 1), thick - depth + 0.01, 0.89 - thick, thick, main)
         return [*arms, back, _block(0, 0.04, seat, 0.03, 0.9 - thick, depth, main)]
-    if family == "table" and coin:
-        height, radius = between(0.9, 1.4), between(0.7, 0.9)
-        stand = [
-            _cone(0, 0, between(0.1, 0.25), 0, between(0.35, 0.5), 0.15, trim),
-            _cone(0, 0.05, height - leg, 0, 1.5 * leg, 1.5 * leg, trim),
-        ]
-        return [*stand, _cone(0, height - 2 * leg, height, 0, radius, radius, main)]
-    width, depth, height = (
-        between([0.4, 0.38, 0.65], [0.55, 0.5, 0.95])
-        if family == "chair"
-        else between([0.75, 0.45, 0.7], [0.9, 0.7, 1.2])
-    )
-    parts = [
-        _block(x * (width - 1.3 * leg), 0, height - leg, z * (depth - 1.3 * leg), leg, leg, trim)
-        for x in sides
-        for z in sides
-    ]
+    if family == "table" and is_modern:
+        height = between(0.9, 1.4)
+        radius = between(0.7, 0.9)
+        foot = _cone(0, 0, between(0.1, 0.25), 0, between(0.35, 0.5), 0.15, trim)
+        pole = _cone(0, 0.05, height - leg, 0, 1.5 * leg, 1.5 * leg, trim)
+        return [foot, pole, _cone(0, height - 2 * leg, height, 0, radius, radius, main)]
+
+    if family == "chair":
+        width, depth, height = between([0.4, 0.38, 0.65], [0.55, 0.5, 0.95])
+    else:
+        width, depth, height = between([0.75, 0.45, 0.7], [0.9, 0.7, 1.2])
+    inset = 1.3 * leg
+    feet = [(x * (width - inset), z * (depth - inset)) for x in SIDES for z in SIDES]
+    parts = [_block(x, 0, height - leg, z, leg, leg, trim) for x, z in feet]
     parts.append(_block(0, height - 2 * leg, height, 0, width, depth, main))
-    if family == "chair" and coin:
+    if family == "chair" and is_modern:
         parts.append(_block(0, height - leg, 1.8, leg - depth, width, leg, main))
     elif family == "chair":
-        parts += [_block(x * (width - 1.3 * leg), height - leg, 1.7, 1.3 * leg - depth, leg, leg, trim) for x in sides]
-        parts.append(_block(0, between(1.25, 1.5), 1.8, 1.3 * leg - depth, width, 1.3 * leg, main))
+        parts += [_block(x * (width - inset), height - leg, 1.7, inset - depth, leg, leg, trim) for x in SIDES]
+        parts.append(_block(0, between(1.25, 1.5), 1.8, inset - depth, width, inset, main))
     return parts
 
 
@@ -77,26 +82,31 @@ def shape_names(split: str, training_shapes: int) -> list[str]:
     return [f"{FAMILIES[index % len(FAMILIES)]}/{split}_{index}" for index in range(count)]
 
 
+def _reach(part: Part) -> np.ndarray:
+    """Half the sides of a part's bounding box."""
+    below, half_height, above = part.half_size
+    radius = max(below, above)
+    return np.array([radius, half_height, radius]) if part.is_cone else part.half_size
+
+
 def demo_shape(split: str, index: int) -> tuple[str, list[Part]]:
     """A shape's family and parts. The families take turns, and each shape is centred and of the usual size."""
     family = FAMILIES[index % len(FAMILIES)]
     parts = _furniture(family, random_for("demo shape", split, index))
-    reach = np.array(
-        [np.where([1, 0, 1], half[[0, 2]].max(), half) if is_cone else half for _, half, _, is_cone in parts]
-    )
+    reach = np.array([_reach(part) for part in parts])
     centres = np.array([part.centre for part in parts])
     low, high = (centres - reach).min(0), (centres + reach).max(0)
     scale = LONGEST_SIDE / (high - low).max()
-    return family, [
-        part._replace(centre=(part.centre - (low + high) / 2) * scale, half_size=part.half_size * scale)
-        for part in parts
-    ]
+    middle = (low + high) / 2
+    placed = [part._replace(centre=(part.centre - middle) * scale, half_size=part.half_size * scale) for part in parts]
+    return family, placed
 
 
 def _distance(part: Part, points: np.ndarray) -> np.ndarray:
     """Positive inside; exact for a box, and nearly so for a cone."""
-    offsets, (below, half_height, above) = (points - part.centre).T, part.half_size
+    offsets = (points - part.centre).T
     if part.is_cone:
+        below, half_height, above = part.half_size
         slope = (above - below) / (2 * half_height)
         sideways = np.hypot(offsets[0], offsets[2]) - (above + below) / 2 - slope * offsets[1]
         beyond = np.stack([sideways / np.hypot(1, slope), np.abs(offsets[1]) - half_height])
@@ -129,8 +139,10 @@ def _part_surface(part: Part, density: float, rng: np.random.Generator) -> np.nd
         return np.where(axis[:, None] == np.arange(3), np.sign(points), points) * part.half_size
     below, half_height, above = part.half_size
     outline = np.array([[0, -half_height], [below, -half_height], [above, half_height], [0, half_height]])
-    lengths, widest = np.linalg.norm(np.diff(outline, axis=0), axis=1), max(below, above)
+    lengths = np.linalg.norm(np.diff(outline, axis=0), axis=1)
+    widest = max(below, above)
     edge = np.repeat(np.arange(3), rng.poisson(density * 2 * np.pi * widest * lengths))
     radius, y = (outline[edge] + rng.random((len(edge), 1)) * np.diff(outline, axis=0)[edge]).T
-    angle, kept = rng.uniform(0, 2 * np.pi, len(edge)), rng.random(len(edge)) * widest < radius
+    angle = rng.uniform(0, 2 * np.pi, len(edge))
+    kept = rng.random(len(edge)) * widest < radius  # a ring's share is in proportion to its radius
     return np.column_stack([radius * np.cos(angle), y, radius * np.sin(angle)])[kept]

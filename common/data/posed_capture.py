@@ -58,10 +58,10 @@ class PosedCapture:
         return cls(str(folder), read_capture(Path(folder).expanduser(), quiet=True), max_side, hold_out_every)
 
     def _downscale(self, photo: Photo) -> float:
-        return max(max(photo.size) / self.max_side, 1)
+        return max(max(photo.width_height) / self.max_side, 1)
 
     def _camera(self, photo: Photo) -> Camera:
-        width, height = (max(int(side / self._downscale(photo) + 0.5), 1) for side in photo.size)
+        width, height = (max(int(side / self._downscale(photo) + 0.5), 1) for side in photo.width_height)
         pinhole = photo.pinhole * (width, height, width, height)
         return Camera(photo.camera_to_world, (height, width), pinhole, photo.distortion)
 

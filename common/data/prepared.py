@@ -1,16 +1,19 @@
-"""Work that is done once for each file of a data folder, with its results in a cache that runs and ranks share.
+"""A data folder: its files, their splits, and work that is done once for each and kept in a cache.
 
-A note for each source lists the sizes and times of the files that went into its result, and of the result.
-While those stand, a start-up need not read any of them.
+Runs and ranks share the cache. A note for each source lists the sizes and times of the files that went into its
+result, and of the result. While those stand, a start-up need not read any of them.
 """
 
 import hashlib
+import inspect
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -20,7 +23,50 @@ from common.core import ranks
 from common.core.errors import UserError, printable, require
 from common.core.files import write_atomically
 from common.core.loader import prefetch
+from common.core.order import seed_from
 from common.formats.meshes import Assets
+
+# ---- Files and splits ------------------------------------------------------------------------------------------------
+
+SPLITS = ("train", "val", "test")
+
+
+def find_files(root: Path, suffixes: Collection[str]) -> list[Path]:
+    """The files in a tree of folders, sorted. Links are followed, and hidden names are left out."""
+    found = []
+    seen = set()
+    for folder, folders, names in os.walk(root, followlinks=True, onerror=_raise):
+        seen.add(os.path.realpath(folder))
+        shown = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        folders[:] = [name for name in shown if os.path.realpath(os.path.join(folder, name)) not in seen]
+        found += [Path(folder, name) for name in names if name[0] != "." and Path(name).suffix.lower() in suffixes]
+    return sorted(found)
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def split_of(digest: str) -> str:
+    """train, val or test, with odds of 8:1:1, from a hash of an item's content. Copies of an item stay together."""
+    return {8: "val", 9: "test"}.get(seed_from("split", digest) % 10, "train")
+
+
+def check_splits(splits: Mapping[str, Sized], noun: str, path: str | None, needed: str | None) -> None:
+    """Print the splits' sizes, and refuse a folder that is too small to train on ("train") or to score that split."""
+    sizes = {split: len(items) for split, items in splits.items()}
+    counts = ", ".join(f"{size:,} {split}" for split, size in sizes.items())
+    ranks.say(f"data: {counts} {noun}")
+    too_few = f"{path} has too few {noun} to split ({counts}); about 50 are safe"
+    if needed:
+        require(sizes["train"] and sizes[needed], too_few)
+    if needed == "train":
+        require(sum(sizes.values()) >= 3, too_few)
+    if not all(sizes.values()):
+        ranks.warn(too_few)
+
+
+# ---- The cache -------------------------------------------------------------------------------------------------------
 
 ROUND = 256  # files that a rank prepares before it waits for the others, which would time out in the end
 
@@ -42,6 +88,13 @@ class Recipe(NamedTuple):
 
 def digest_of(*contents: bytes) -> str:
     return hashlib.sha256(b"".join(hashlib.sha256(content).digest() for content in contents)).hexdigest()[:32]
+
+
+def digest_of_code(*modules: ModuleType) -> str:
+    """Changes with any edit to the modules, other than to their comments and blank lines."""
+    lines = [line for module in modules for line in inspect.getsource(module).splitlines()]
+    statements = [re.sub(r"(^|\s)#.*", "", line).rstrip() for line in lines]
+    return digest_of("\n".join(filter(None, statements)).encode())
 
 
 def _stamp(path: Path | str) -> list[int] | None:
@@ -67,7 +120,8 @@ def _recall(recipe: Recipe, source: Path) -> Prepared | None:
 def _prepare_one(recipe: Recipe, sources: list[Path], index: int) -> tuple[Prepared | str, bool]:
     """A source's result, or why it has none; and whether the result is new."""
     source = sources[index]
-    assets, before = Assets(source), _stamp(source)
+    assets = Assets(source)
+    before = _stamp(source)
     try:
         file, size, content = recipe.make(source, assets)
     except UserError as error:
@@ -90,34 +144,42 @@ def _dying_near(source: Path) -> Iterator[None]:
         raise
 
 
-def prepare(recipe: Recipe, root: Path, sources: Sequence[Path]) -> dict[Path, Prepared]:
-    """The result of each source that can be read. All ranks call, and share the work that is left."""
-    require(
-        not recipe.cache.is_relative_to(root),
-        f"data.cache_dir ({recipe.cache}) is inside the data folder; choose another",
-    )
-    results = ranks.on_first_rank(lambda: {source: _recall(recipe, source) for source in sources})
-    todo, new, at_once = [source for source in sources if results[source] is None], 0, ROUND * ranks.world_size()
+def _prepare_each(recipe: Recipe, sources: list[Path]) -> Iterator[tuple[Path, Prepared | str, bool]]:
+    """Each source with the outcome of `_prepare_one`, on every rank. The ranks share the work."""
+    at_once = ROUND * ranks.world_size()
     workers = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    with tqdm(total=len(todo), desc="preparing", unit="file", disable=ranks.rank() > 0 or not todo or None) as bar:
-        for start in range(0, len(todo), at_once):
-            mine, done = list(ranks.my_share(todo[start : start + at_once])), {}
+    hidden = ranks.rank() > 0 or not sources or None  # None hides it from a log file
+    with tqdm(total=len(sources), desc="preparing", unit="file", disable=hidden) as bar:
+        for start in range(0, len(sources), at_once):
+            mine = list(ranks.my_share(sources[start : start + at_once]))
             outcomes = prefetch(partial(_prepare_one, recipe, mine), range(len(mine)), workers, torch.device("cpu"))
+            done = []
             for source in mine:
                 with _dying_near(source):
-                    done[source] = outcome = next(outcomes)
-                bar.update(min(ranks.world_size(), len(todo) - bar.n))
-                if bar.disable and outcome[1]:
+                    result, is_new = next(outcomes)
+                done.append((source, result, is_new))
+                bar.update(min(ranks.world_size(), len(sources) - bar.n))
+                if bar.disable and is_new:
                     print(f"prepared {printable(str(source))}", flush=True)
-            for source, (result, is_new) in (item for part in ranks.gather(done) for item in part.items()):
-                if isinstance(result, str):
-                    ranks.warn(f"skipped {result}")
-                else:
-                    results[source], new = result, new + is_new
+            for part in ranks.gather(done):
+                yield from part
+
+
+def prepare(recipe: Recipe, root: Path, sources: Sequence[Path]) -> dict[Path, Prepared]:
+    """The result of each source that can be read. All ranks call."""
+    is_inside = recipe.cache.is_relative_to(root)
+    require(not is_inside, f"data.cache_dir ({recipe.cache}) is inside the data folder; choose another")
+    results = ranks.on_first_rank(lambda: {source: _recall(recipe, source) for source in sources})
+    new = 0
+    for source, result, is_new in _prepare_each(recipe, [source for source in sources if results[source] is None]):
+        if isinstance(result, str):
+            ranks.warn(f"skipped {result}")
+        else:
+            results[source] = result
+            new += is_new
     usable = {source: result for source, result in results.items() if result}
-    ranks.say(
-        f"{len(sources):,} files: {new:,} prepared, {len(usable) - new:,} ready, {len(sources) - len(usable):,} skipped"
-    )
+    skipped = len(sources) - len(usable)
+    ranks.say(f"{len(sources):,} files: {new:,} prepared, {len(usable) - new:,} ready, {skipped:,} skipped")
     require(usable, f"none of the files in {root} could be read")
     return usable
 

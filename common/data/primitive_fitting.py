@@ -7,22 +7,22 @@ import torch
 from torch import Tensor
 
 from common.core.order import random_for
-from common.formats.meshes import Mesh, areas
 from common.geometry.mesh_distance import MeshDistance
 from common.geometry.primitives import CHANNELS, LONGEST_SIDE, NODES, PrimitiveField, Primitives, node_positions
+from common.geometry.surfaces import Mesh, areas
 
 
 def place_cubes(surface: np.ndarray, count: int) -> Tensor:
     """[count, 4]: centres at farthest-point samples, each half as wide as the RMS distance to its 3 nearest."""
-    points, chosen = np.ascontiguousarray(surface.T, np.float32), [0]
+    points = np.ascontiguousarray(surface.T, np.float32)
+    chosen = [0]
     gaps = np.full(len(surface), np.inf, np.float32)
     while len(chosen) < count:
         np.minimum(gaps, np.square(points - points[:, chosen[-1], None]).sum(0), out=gaps)
         chosen.append(int(gaps.argmax()))
     centres = torch.from_numpy(surface[chosen]).double()
-    nearest = torch.cat(
-        [torch.cdist(part, centres).topk(4, largest=False).values[:, 1:] for part in centres.split(512)]
-    )
+    distances = (torch.cdist(part, centres) for part in centres.split(512))  # a part at a time, to bound the memory
+    nearest = torch.cat([part.topk(4, largest=False).values[:, 1:] for part in distances])  # the first is itself
     return torch.cat([nearest.square().mean(1, keepdim=True).sqrt(), centres], 1).half().float()  # as files store it
 
 
@@ -44,7 +44,8 @@ def refine(primitives: Primitives, points: Tensor, truth: np.ndarray, spacing: f
     starts = np.append(0, 8 * point.bincount(minlength=len(points)).cumsum(0).numpy())
     blend = csr_array((shares.numpy().ravel(), nodes.numpy().ravel(), starts), (len(points), len(field.nodes)))
     rate = 1 / (blend.sum(0)[:, None] + 0.3)  # a node that few points read moves little
-    values, limit = field.nodes.numpy().copy(), np.array([spacing / 4] + [0.1] * (CHANNELS - 1), np.float32)
+    limit = np.array([spacing / 4] + [0.1] * (CHANNELS - 1), np.float32)  # of an error in distance, and in paint
+    values = field.nodes.numpy().copy()
     for _ in range(steps):
         values += rate * (blend.T @ (truth - blend @ values).clip(-limit, limit))
         values[:, 1:] = values[:, 1:].clip(0, 1)
@@ -53,11 +54,13 @@ def refine(primitives: Primitives, points: Tensor, truth: np.ndarray, spacing: f
 
 def fit_mesh(mesh: Mesh, count: int) -> tuple[Primitives, list[float]]:
     """A mesh's primitives, and their placement (scale, x, y, z): their point p is the mesh's scale p + (x, y, z)."""
-    corners, rng = mesh.triangles[areas(mesh.triangles) > 0], random_for("fit")
+    rng = random_for("fit")
+    corners = mesh.triangles[areas(mesh.triangles) > 0]
     low, high = corners.min((0, 1)), corners.max((0, 1))
-    scale, centre = (high - low).max() / LONGEST_SIDE, (low + high) / 2
+    scale = (high - low).max() / LONGEST_SIDE
+    centre = (low + high) / 2
     distance = MeshDistance(mesh._replace(triangles=(mesh.triangles - centre) / scale))
-    surface = distance.visible_points(32 * count, rng)
+    surface = distance.visible_points(32 * count, rng)  # enough for the cubes to spread evenly
     srt = place_cubes(surface, count)
     spacing = 2 * srt[:, 0].median().item() / (NODES - 1)
     distance.thicken(0.8 * spacing)  # anything thinner would fall between the nodes

@@ -1,6 +1,7 @@
 """A data set of primitives: fitted meshes, PrimX's own files or built-in shapes, split by shape."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -9,19 +10,83 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from common.core import ranks
+from common.core.errors import UserError, reading, require
 from common.core.order import random_for
-from common.data import demo_shapes
-from common.data.prepared import data_folder
-from common.data.primitive_cache import fit_folder
+from common.core.released import keep_released_names
+from common.data import demo_shapes, primitive_fitting
+from common.data.prepared import (
+    SPLITS,
+    Prepared,
+    Recipe,
+    data_folder,
+    digest_of,
+    digest_of_code,
+    find_files,
+    prepare,
+    split_of,
+)
 from common.data.primitive_fitting import place_cubes, sample_nodes
-from common.data.splits import SPLITS, split_of
+from common.formats import meshes, primx
 from common.formats.primx import IN_PLACE, map_primitives, read_cubes
+from common.geometry import mesh_distance, primitives, surfaces, voxels
 from common.geometry.primitives import Primitives
+
+# ---- Fits: a file in PrimX's layout for each mesh, named by a hash of the mesh's files and the settings --------------
+
+# An edit to the fitting code gives new fits by itself. To keep the old ones, set FIT_CODE to `fitting_code()`.
+FIT_VERSION = 1
+FIT_CODE = "a103728c4590f961864e70b38e7f6b3e"  # the code that makes the fits of this version
+
+
+def fitting_code() -> str:
+    return digest_of_code(meshes, surfaces, mesh_distance, voxels, primitives, primitive_fitting)
+
+
+def _fit_file(
+    cache: Path, count: int, version: str, source: Path, assets: meshes.Assets
+) -> tuple[Path, int, memoryview | None]:
+    if source.suffix.lower() == ".pt":
+        return source, len(primx.read_primitives(source)[0].srt), None
+    with reading(source):
+        mesh = meshes.read_mesh(source, assets)
+        settings = f"{digest_of(source.read_bytes())} {count} {version}"
+    file = cache / f"{digest_of(settings.encode(), *assets.values())}.pt"
+    with suppress(UserError):  # it is not there, or damaged
+        return file, len(primx.read_primitives(file)[0].srt), None
+    try:
+        return file, count, primx.encode_primitives(*primitive_fitting.fit_mesh(mesh, count))
+    except UserError as error:
+        raise UserError(f"{source}: {error}") from error
+    except Exception as error:  # no fault of the file's, so it keeps its traceback
+        raise RuntimeError(f"the fitting code failed on {source}") from error
+
+
+def fitting(cache: Path, count: int) -> Recipe:
+    code = fitting_code()
+    version = str(FIT_VERSION) if code == FIT_CODE else f"{FIT_VERSION} {code}"
+    return Recipe(cache, f"primitives {count} {version}", partial(_fit_file, cache, count, version))
+
+
+def fit_folder(root: Path, cache: Path, count: int) -> dict[str, Prepared]:
+    """The fit of each mesh below `root`, by its name there. PrimX's own files are their own fits."""
+    sources = ranks.on_first_rank(partial(find_files, root, (*meshes.SUFFIXES, ".pt")))
+    require(sources, f"{root} holds no meshes ({' '.join(meshes.SUFFIXES)}) and no fitted primitives (.pt)")
+    fits = prepare(fitting(cache, count), root, sources)
+    lacking = [(source, fit.absent) for source, fit in fits.items() if fit.absent]
+    for source, absent in lacking[:10]:
+        ranks.warn(f"{source}: {', '.join(absent)} not found or not readable; plain colours stand in")
+    if lacking[10:]:
+        ranks.warn(f"{len(lacking[10:]):,} more meshes lack a texture or material")
+    return {str(source.relative_to(root)): fit for source, fit in fits.items()}
+
+
+# ---- Sets ------------------------------------------------------------------------------------------------------------
 
 
 class Shape(NamedTuple):
     name: str
-    mark: str  # the same wherever the file lies
+    identity: str  # the same wherever the file lies
     size: int  # in primitives
     load: Callable[[], tuple[Primitives, list[float]]]  # in half precision, with the scale and shift back to the source
     content: str = ""  # changes whenever the primitives do
@@ -42,7 +107,8 @@ class Shapes(list[Shape]):
         self.cubes = int(self.starts[-1])
 
     def read_cubes(self, numbers: np.ndarray) -> Primitives:
-        owners, parts = np.searchsorted(self.starts, numbers, side="right") - 1, []
+        owners = np.searchsorted(self.starts, numbers, side="right") - 1
+        parts = []
         for first, last in pairwise([0, *np.flatnonzero(np.diff(owners)) + 1, len(numbers)]):
             parts.append(self[owners[first]].read_cubes(numbers[first:last] - self.starts[owners[first]]))
         return Primitives(*map(torch.cat, zip(*parts, strict=True)))
@@ -52,7 +118,8 @@ class Shapes(list[Shape]):
 def _built_in(split: str, index: int, count: int) -> tuple[Primitives, list[float]]:
     _, parts = demo_shapes.demo_shape(split, index)
     srt = place_cubes(demo_shapes.shape_surface(parts, 16 * count, random_for("fit")), count)
-    return Primitives(srt.half(), sample_nodes(srt, partial(demo_shapes.shape_field, parts)).values.half()), IN_PLACE
+    values = sample_nodes(srt, partial(demo_shapes.shape_field, parts)).values
+    return Primitives(srt.half(), values.half()), IN_PLACE
 
 
 def built_in_shapes(shapes: int, count: int) -> dict[str, Shapes]:
@@ -76,3 +143,6 @@ def folder_shapes(path: str | None, cache_dir: str, count: int) -> dict[str, Sha
         shape = Shape(name, fit.digest, fit.size, partial(map_primitives, file), f"{fit.digest} {file.name}", file)
         found[split_of(fit.digest)].append(shape)
     return {split: Shapes(shapes) for split, shapes in found.items()}
+
+
+keep_released_names(globals(), identity="mark")

@@ -1,13 +1,17 @@
 """Distances between point clouds, and the scores of a set of generated ones (Achlioptas 2018; Yang et al. 2019)."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from common.core import ranks
 from common.core.loader import until_stopped
+from common.core.order import random_for
+from common.data.cloud_sets import Cloud, fixed_points
 
 Distance = Callable[[Tensor, Tensor], Tensor]  # a cloud [P, 3] and clouds [M, Q, 3] give [M]
 
@@ -21,10 +25,12 @@ def chamfer(cloud: Tensor, others: Tensor) -> Tensor:
     b = torch.cat([b, torch.ones_like(b[..., :1]), b.square().sum(2, keepdim=True)], 2)  # a . b = |a - b|^2
     found = []
     for some in b.split(max(budget // (len(a) * b.shape[1]), 1)):
-        there, back = some.new_zeros(len(some)), some.new_full(some.shape[:2], torch.inf)
+        there = some.new_zeros(len(some))  # summed over the cloud's points
+        back = some.new_full(some.shape[:2], torch.inf)  # for each of the others' points
         for part in a.split(max(budget // b.shape[1], 1)):
             squares = some @ part.T  # [m, Q, p]
-            there, back = there + squares.amin(1).sum(1), back.minimum(squares.amin(2))
+            there = there + squares.amin(1).sum(1)
+            back = back.minimum(squares.amin(2))
         found.append(there / len(a) + back.mean(1))
     return torch.cat(found).clamp(min=0).float()
 
@@ -65,8 +71,8 @@ def within(distance: Distance, clouds: Tensor) -> Tensor:
 
 def mean_nearest(clouds: Tensor, read: Callable[[Sequence[int]], Tensor], count: int, chunk: int = 256) -> float:
     """The clouds' mean Chamfer distance to the nearest of `count` others, which `read` gives a chunk at a time."""
-    nearest, mine = torch.full((len(clouds),), torch.inf), ranks.my_share(range(0, count, chunk))
-    for start in until_stopped(iter(mine)):
+    nearest = torch.full((len(clouds),), torch.inf)
+    for start in until_stopped(iter(ranks.my_share(range(0, count, chunk)))):
         others = read(range(start, min(start + chunk, count)))
         for i in until_stopped(iter(range(len(clouds)))):
             nearest[i] = nearest[i].minimum(chamfer(clouds[i], others).min().cpu())
@@ -84,3 +90,47 @@ def set_scores(references: Tensor, across: Tensor, samples: Tensor) -> dict[str,
         "cov": len(across.argmin(0).unique()) / len(references),
         "1nna": (is_sample[pooled.argmin(1)] == is_sample).sum().item() / len(pooled),
     }
+
+
+class SampleScorer:
+    """Scores generated clouds against held-out ones, beside the scores that training shapes get. All ranks call.
+
+    It compares `size` points, by Chamfer distance and by any `more` of DISTANCES. What does not depend on the samples
+    is worked out once.
+    """
+
+    def __init__(
+        self, train_set: list[Cloud], held_out: list[Cloud], size: int, more: Sequence[str], device: torch.device
+    ) -> None:
+        self.read_train = partial(fixed_points, train_set, size, device)
+        self.train_size = len(train_set)
+        self.references = fixed_points(held_out, size, device, range(len(held_out)))
+        self.categories = np.array([cloud.category for cloud in held_out])
+        self.distances = {"": DISTANCES["cd"]} | {f"_{name}": DISTANCES[name] for name in more}
+        self.among = {suffix: within(distance, self.references) for suffix, distance in self.distances.items()}
+        self.gap = mean_nearest(self.references, self.read_train, self.train_size)
+        order = random_for("real").permutation(len(train_set))  # even spacing could keep hitting one category
+        real = self.read_train(np.resize(order, len(held_out)).tolist())
+        self.real = {f"{key}_real": value for key, value in self._compare(real).items()}
+
+    def _compare(self, clouds: Tensor) -> dict[str, float]:
+        scores: dict[str, float] = {}
+        for suffix, distance in self.distances.items():
+            matrices = self.among[suffix], between(distance, self.references, clouds), within(distance, clouds)
+            scores |= {key + suffix: value for key, value in set_scores(*matrices).items()}
+        return scores
+
+    def score(self, samples: Tensor, conditioned: bool = False) -> dict[str, float]:
+        samples = samples.to(self.references.device)
+        gap = mean_nearest(samples, self.read_train, self.train_size)
+        scores = self._compare(samples) | {"novelty": gap / self.gap if self.gap else math.nan}
+        return scores | self._obedience(samples) if conditioned else scores
+
+    def _obedience(self, samples: Tensor) -> dict[str, float]:
+        """For samples made to the references' conditions, in order."""
+        distances = between(DISTANCES["cd"], self.references, samples).cpu()
+        same_class = self.categories[distances.argmin(0).numpy()] == self.categories
+        return {"chamfer_to_source": distances.diagonal().mean().item(), "same_class": float(same_class.mean())}
+
+
+Judge = SampleScorer  # its released name

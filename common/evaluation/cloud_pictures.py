@@ -9,7 +9,8 @@ from torch import Tensor
 
 from common.evaluation.pictures import grid, heat_map
 
-TOWARDS_EYE, LIGHT = (0.83, 0.36, 0.42), (-0.35, 0.5, 0.79)  # with y up; in the picture's axes
+TOWARDS_EYE = (0.83, 0.36, 0.42)  # with y up
+LIGHT = (-0.35, 0.5, 0.79)  # in the picture's axes
 
 
 def draw_cloud(points: Tensor, size: int, up: str = "y") -> Tensor:

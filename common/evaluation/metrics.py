@@ -29,9 +29,13 @@ def ssim(a: Tensor, b: Tensor, usable: Tensor | None = None) -> Tensor:
         return x
 
     share = blur(counted)
-    mean_a, mean_b, squares, product = (
-        blur(x * counted) / share.clamp(min=1e-12) for x in (a, b, a * a + b * b, a * b)
-    )
+
+    def local_mean(x: Tensor) -> Tensor:
+        return blur(x * counted) / share.clamp(min=1e-12)
+
+    mean_a, mean_b = local_mean(a), local_mean(b)
+    squares = local_mean(a * a + b * b)
+    product = local_mean(a * b)
     luminance = (2 * mean_a * mean_b + 0.01**2) / (mean_a**2 + mean_b**2 + 0.01**2)
     structure = (2 * (product - mean_a * mean_b) + 0.03**2) / (squares - mean_a**2 - mean_b**2 + 0.03**2)
     return (luminance * structure * share).mean((1, 2, 3)) / share.mean((1, 2, 3))
@@ -46,8 +50,13 @@ def image_scores(predicted: Tensor, truth: Tensor, mean_colour: Tensor, with_ssi
     return {key: values.mean().item() for key, values in scores.items()}
 
 
-def masked_scores(predicted: Tensor, truth: Tensor, usable: Tensor, guesses: dict[str, Tensor]) -> dict[str, float]:
-    """Scores of one [H, W, 3] image where `usable` [H, W, 1] is 1, and the PSNR of each guess."""
+def masked_scores(
+    predicted: Tensor, truth: Tensor, usable: Tensor, guesses: dict[str, Tensor], with_ssim: bool = True
+) -> dict[str, float]:
+    """Scores of one [H, W, 3] image where `usable` [H, W, 1] is 1, and the PSNR of each guess.
+
+    Without SSIM, the pixels may be in any shape.
+    """
 
     def error(image: Tensor) -> Tensor:
         return ((image - truth).square() * usable).mean() / usable.mean()
@@ -55,6 +64,7 @@ def masked_scores(predicted: Tensor, truth: Tensor, usable: Tensor, guesses: dic
     if not usable.any():  # nothing to score
         return {}
     scores = {"psnr": psnr(error(predicted)), "mse": error(predicted)}
-    scores["ssim"] = ssim(predicted[None], truth[None], usable[None])
+    if with_ssim:
+        scores["ssim"] = ssim(predicted[None], truth[None], usable[None])
     scores |= {name: psnr(error(guess)) for name, guess in guesses.items()}
     return {name: score.item() for name, score in scores.items()}

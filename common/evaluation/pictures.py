@@ -1,6 +1,7 @@
 """Labelled grids and animations. An image is an [H, W, 3] tensor: uint8, or floats in [0, 1]."""
 
 import io
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from torch import Tensor
 from common.core.errors import printable
 from common.core.files import write_atomically
 
-GAP, LABEL_HEIGHT, SMALLEST_TILE = 2, 14, 96
+GAP = 2  # pixels
+LABEL_HEIGHT = 14
+SMALLEST_TILE = 96
 
 
 def to_pillow(image: Tensor) -> Image.Image:
@@ -29,7 +32,8 @@ def resized(image: Tensor, size: Sequence[int]) -> Tensor:
 def heat_map(values: Tensor) -> Tensor:
     """Colours [..., 3] for positive values [..., 1]: dark blue for the lowest, through red, to yellow. 0 is black."""
     ranked = values[values > 0].sort().values
-    low, high = (ranked[len(ranked) // 100], ranked[-1 - len(ranked) // 100]) if len(ranked) else (0, 1)
+    strays = len(ranked) // 100  # at either end, which do not set the range
+    low, high = (ranked[strays], ranked[-1 - strays]) if len(ranked) else (0, 1)
     place = 3 * ((values - low) / (high - low + 1e-12)).clamp(0, 1)
     stops = values.new_tensor([[0.1, 0.1, 0.4], [0.55, 0.15, 0.55], [0.95, 0.45, 0.2], [1.0, 1.0, 0.6]])
     shares = (1 - (place - torch.arange(4, device=values.device)).abs()).relu()
@@ -40,7 +44,7 @@ def grid(rows: Sequence[Sequence[tuple[str, Tensor]]]) -> Image.Image:
     """Lay out rows of (label, image). Small images are enlarged by a whole factor, without smoothing."""
     tiles = [[(label, to_pillow(image)) for label, image in row] for row in rows]
     width, height = (max(tile.size[axis] for row in tiles for _, tile in row) for axis in (0, 1))
-    zoom = -(-SMALLEST_TILE // width)
+    zoom = math.ceil(SMALLEST_TILE / width)
     width, height = width * zoom, height * zoom
     step_x, step_y = width + GAP, height + LABEL_HEIGHT + GAP
     sheet = Image.new("RGB", (max(map(len, tiles)) * step_x + GAP, len(tiles) * step_y), "white")

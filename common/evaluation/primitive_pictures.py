@@ -10,7 +10,8 @@ from torch import Tensor
 from common.geometry.cameras import Cameras, look_at, pixel_grid, ray_directions
 from common.geometry.primitives import PrimitiveField, Primitives
 
-EYE, FOCAL = (2.4, 2.2, 3.6), 1.65  # the focal length in widths of the picture
+EYE = (2.4, 2.2, 3.6)
+FOCAL = 1.65  # in widths of the picture
 LIGHT = (0.3, 0.8, 0.52)
 
 
@@ -30,17 +31,22 @@ def first_hits(
     longest = max(field.srt[:, 0].median().item() / 2, (field.high - field.low).max().item() / 400)
     shortest = longest / 8
     walls = (torch.stack([field.low, field.high])[:, None] - eye) / directions  # [2, R, 3]
-    after, leave = walls.amin(0).amax(1).clamp(min=0), walls.amax(0).amin(1)
-    before, is_hit, rays = after.clone(), torch.zeros_like(after, dtype=torch.bool), (after < leave).nonzero()[:, 0]
+    after = walls.amin(0).amax(1).clamp(min=0)  # how far each ray has come,
+    before = after.clone()  # and where it was a step earlier
+    leave = walls.amax(0).amin(1)
+    is_hit = torch.zeros_like(after, dtype=torch.bool)
+    rays = (after < leave).nonzero()[:, 0]  # those that are still under way
     while len(rays):
         depth = depth_inside(eye + after[rays, None] * directions[rays])
         is_hit[rays] = depth > 0
-        rays, step = rays[depth <= 0], -depth[depth <= 0]
+        rays = rays[depth <= 0]
+        step = -depth[depth <= 0]
         before[rays] = after[rays]
         after[rays] += step.clamp(shortest, longest)
         rays = rays[before[rays] < leave[rays]]
-    before, after, directions = before[is_hit], after[is_hit], directions[is_hit]
-    for _ in range(6):
+    before, after = before[is_hit], after[is_hit]
+    directions = directions[is_hit]
+    for _ in range(6):  # bisection
         middle = (before + after) / 2
         inside = depth_inside(eye + middle[:, None] * directions) > 0
         before, after = torch.where(inside, before, middle), torch.where(inside, middle, after)
@@ -57,7 +63,8 @@ def cast_rays(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def render(primitives: Primitives, size: int) -> Pictures:
-    field, device = PrimitiveField(primitives), primitives.srt.device
+    field = PrimitiveField(primitives)
+    device = primitives.srt.device
     eye, directions = cast_rays(size, device)
     images = torch.ones(3, size * size, 3, device=device)
 
@@ -74,12 +81,13 @@ def render(primitives: Primitives, size: int) -> Pictures:
     for rays in torch.arange(size * size, device=device).split(2**16):
         is_hit, points = first_hits(field, eye, directions[rays], in_surface)
         normals = field.normals(points)
-        images[0, rays[is_hit]], images[1, rays[is_hit]] = shaded(field(points)[:, 1:4], normals), (normals + 1) / 2
+        images[0, rays[is_hit]] = shaded(field(points)[:, 1:4], normals)
+        images[1, rays[is_hit]] = (normals + 1) / 2
 
         is_hit, points = first_hits(field, eye, directions[rays], in_cube)
         point, cube, local, _ = field.pairs(points)
         first = torch.diff(point, prepend=point.new_tensor([-1])) > 0
         sides = F.one_hot(local.abs().argmax(1), 3) * local.sign()
-        tints = 0.35 + 0.65 * (cube[:, None] * points.new_tensor([0.8192, 0.6710, 0.5497])).frac()
+        tints = 0.35 + 0.65 * (cube[:, None] * points.new_tensor([0.8192, 0.6710, 0.5497])).frac()  # evenly spread
         images[2, rays[is_hit][point[first]]] = shaded(tints, sides)[first]
     return Pictures(*images.view(3, size, size, 3))

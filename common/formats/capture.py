@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from common.core.errors import UserError, reading, require
+from common.core.released import keep_released_names
 from common.formats.images import open_image
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
@@ -19,7 +20,7 @@ class Photo(NamedTuple):
     name: str
     source: Path | np.ndarray  # a file, or its [H, W, 3 or 4] bytes
     camera_to_world: np.ndarray  # [3, 4], OpenCV's axes
-    size: tuple[int, int]  # width and height of the stored pixels
+    width_height: tuple[int, int]  # of the stored pixels
     pinhole: np.ndarray  # fx, fy, cx, cy, divided by width or height
     distortion: np.ndarray  # k1, k2, k3, k4, p1, p2
     mask: Path | None = None
@@ -38,28 +39,31 @@ def make_photo(
     name: str,
     path: Path,
     camera_to_world: np.ndarray,
-    stated_size: Sequence[float],
+    stated_width_height: Sequence[float],
     pinhole: Sequence[float],
     distortion: Sequence[float] = (0, 0, 0, 0, 0, 0),
 ) -> Photo:
-    """Check a camera, whose `pinhole` is in pixels of an image of `stated_size`, against its file."""
+    """Check a camera, whose `pinhole` is in pixels of an image of the stated size, against its file."""
     with reading(path):
-        width, height = size = stored_size(path)
-        require(np.isfinite([*stated_size, *pinhole, *distortion]).all(), "its intrinsics are not finite")
-        require(min(*stated_size, *pinhole[:2]) > 0, "its camera's size and focal length must be positive")
+        width, height = stored_width_height(path)
+        stated_width, stated_height = stated_width_height
+        require(np.isfinite([*stated_width_height, *pinhole, *distortion]).all(), "its intrinsics are not finite")
+        require(min(*stated_width_height, *pinhole[:2]) > 0, "its camera's size and focal length must be positive")
+        rounding = 1 + height / width + 0.005 * height  # of a reduced copy's sides
         require(
-            abs(width * stated_size[1] / stated_size[0] - height) <= 1 + height / width + 0.005 * height,
-            f"it is {width}x{height}, but its camera is {stated_size[0]:g}x{stated_size[1]:g}; was it turned or cut?",
+            abs(width * stated_height / stated_width - height) <= rounding,
+            f"it is {width}x{height}, but its camera is {stated_width:g}x{stated_height:g}; was it turned or cut?",
         )
         require(np.isfinite(camera_to_world).all(), "its pose is not finite")
         u, scales, vh = np.linalg.svd(camera_to_world[:3, :3])
         require(scales[2] > 0.98 * scales[0], "its pose is not a rotation: it is stretched or sheared")
         require(np.linalg.det(u @ vh) > 0, "its pose is mirrored")
     pose = np.c_[u @ vh, camera_to_world[:3, 3]]
-    return Photo(name, path, pose, size, np.divide(pinhole, np.tile(stated_size, 2)), np.array(distortion, float))
+    relative_pinhole = np.divide(pinhole, np.tile(stated_width_height, 2))
+    return Photo(name, path, pose, (width, height), relative_pinhole, np.array(distortion, float))
 
 
-def stored_size(path: Path) -> tuple[int, int]:
+def stored_width_height(path: Path) -> tuple[int, int]:
     with open_image(path) as image:
         return image.size
 
@@ -103,8 +107,9 @@ def find_file(places: list[Path]) -> Path | None:
     for place in places:
         stems = [str(place), str(place.with_suffix(""))] if place.suffix.lower() in SUFFIXES else [str(place)]
         names = [stem + ending for stem in stems for suffix in SUFFIXES for ending in (suffix, suffix.upper())]
-        if found := next((path for path in [place, *map(Path, names)] if path.is_file()), None):
-            return found
+        for path in (place, *map(Path, names)):
+            if path.is_file():
+                return path
     return None
 
 
@@ -117,9 +122,12 @@ def find_photos(root: Path, listed: list[str], needed: bool = True) -> dict[str,
         return found
     if folder and reduction(folder) > 1:  # LLFF renames its reduced copies, and keeps their order
         files = list_photos(folder)
-        require(
-            len(files) == len(listed), f"{len(listed)} cameras, but {len(files)} differently named photos in {folder}"
-        )
+        problem = f"{len(listed)} cameras, but {len(files)} differently named photos in {folder}"
+        require(len(files) == len(listed), problem)
         return dict(zip(sorted(listed), files, strict=True))
     tried = ", ".join(map(str, candidates(root, listed[0], folder)))
     raise UserError(f"none of its {len(listed)} photos exists; for {listed[0]}, tried {tried}, with any picture suffix")
+
+
+stored_size = stored_width_height
+keep_released_names(globals(), width_height="size", stated_width_height="stated_size")

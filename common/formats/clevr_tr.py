@@ -21,7 +21,7 @@ def read_clevr_tr(root: Path, split: str, kubric_basis: bool = True) -> Scenes:
     paths = [path for path in folder.glob("metadata/*.json") if path.stem.isdecimal()]
     paths.sort(key=lambda path: int(path.stem))
     cut = len(paths) * 9 // 10
-    # The mark covers validation too: added scenes move the cut. Sizes tell apart sets with the same numbers.
+    # Validation files count too: added scenes move the cut. Sizes tell apart sets with the same numbers.
     files = [f"{path.name} {path.stat().st_size}" for path in paths]
     paths = {"train": paths[:cut], "val": paths[cut:], "test": paths}[split]
     return Scenes(partial(_read_scene, paths, kubric_basis), (len(paths),), files)
@@ -37,7 +37,8 @@ def _rotations(quaternions: np.ndarray) -> np.ndarray:
 
 
 def _read_scene(paths: list[Path], kubric_basis: bool, index: int) -> Scene:
-    path, sign = paths[index], 1 if kubric_basis else -1
+    path = paths[index]
+    sign = 1 if kubric_basis else -1
     with reading(path):
         camera = json.loads(path.read_bytes())["camera"]
         rotations = np.diag([sign, -sign, -1]) @ _rotations(np.array(camera["quaternions"], float)).swapaxes(1, 2)

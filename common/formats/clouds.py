@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from common.core.errors import reading, require
-from common.core.files import write_atomically
+from common.core.files import npy_bytes, write_atomically
 from common.core.order import random_for
 from common.formats import meshes
-from common.formats.mesh_headers import ply_counts
+from common.formats.meshes import ply_counts
 
 SUFFIXES = (".npy", ".xyz", *meshes.SUFFIXES)
 EMBEDDING = ".embedding.npy"  # in place of a shape's own suffix
-MAX_POINTS, MAX_EMBEDDING = 10_000_000, 65_536
+MAX_POINTS = 10_000_000
+MAX_EMBEDDING = 65_536
 HEADING = re.compile(r"(?i)\d+|\W*x\W+y\W+z\b.*")  # of an .xyz file: a count, or the columns' names
 
 
@@ -38,12 +39,14 @@ def _read_xyz(path: Path) -> np.ndarray:
     with open(path, encoding="utf-8-sig") as file:
         lines = 0
         for block in iter(partial(file.read, 2**24), ""):
-            _check_count(lines := lines + block.count("\n"))
+            lines += block.count("\n")
+            _check_count(lines)
         file.seek(0)
         rows = [row for line in file if (row := line.partition("#")[0].partition("//")[0].strip())]
     rows = [row for row in rows[:2] if not HEADING.fullmatch(row)] + rows[2:]
     require(rows, "it has no points")
-    return np.loadtxt(rows, delimiter=next((mark for mark in ";," if mark in rows[0]), None), usecols=range(3), ndmin=2)
+    delimiter = next((sign for sign in ";," if sign in rows[0]), None)
+    return np.loadtxt(rows, delimiter=delimiter, usecols=range(3), ndmin=2)
 
 
 def _ply_counts(path: Path) -> dict[bytes, int]:
@@ -56,8 +59,8 @@ def _read_ply(path: Path, count: int) -> np.ndarray:
 
     require(count, "it has no points")
     _check_count(count)
-    whole = re.sub(rb"element face 0\s+(?=element|end_header)", b"", path.read_bytes(), count=1)  # as PCL writes
-    content: Any = trimesh.exchange.ply.load_ply(io.BytesIO(whole), skip_materials=True)
+    mended = re.sub(rb"element face 0\s+(?=element|end_header)", b"", path.read_bytes(), count=1)  # as PCL writes
+    content: Any = trimesh.exchange.ply.load_ply(io.BytesIO(mended), skip_materials=True)
     require(content["vertices"].shape == (count, 3), f"it does not hold the {count:,} points that its header names")
     return content["vertices"]
 
@@ -72,7 +75,8 @@ def read_cloud(path: Path, mesh_points: int, assets: meshes.Assets | None = None
     elif suffix == ".ply" and not (counts := _ply_counts(path)).get(b"face"):
         points = _read_ply(path, counts.get(b"vertex", 0))
     else:
-        points = meshes.sample_surface(meshes.read_mesh(path, assets).triangles, mesh_points, random_for("surface"))[0]
+        triangles = meshes.read_mesh(path, assets).triangles
+        points, _ = meshes.sample_surface(triangles, mesh_points, random_for("surface"))
     require((np.abs(points) <= np.finfo(np.float32).max).all(), "some of its points are not finite")
     return points
 
@@ -102,8 +106,7 @@ def write_ply(path: Path, points: np.ndarray) -> None:
 
 def write_samples(folder: Path, clouds: np.ndarray) -> None:
     """samples.npy, and a PLY for each of the clouds [N, P, 3] in place of earlier ones."""
-    np.save(content := io.BytesIO(), clouds)
-    write_atomically(folder / "samples.npy", content.getbuffer())
+    write_atomically(folder / "samples.npy", npy_bytes(clouds))
     for earlier in folder.glob("sample_*.ply"):
         if earlier.stem.removeprefix("sample_").isdecimal():
             earlier.unlink()

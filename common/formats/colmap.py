@@ -15,9 +15,8 @@ PARAMETER_COUNTS = (3, 4, 4, 5, 8, 8, 12, 5, 4, 5, 12)  # by the number of a cam
 
 
 def _is_model(folder: Path) -> bool:
-    return any(
-        (folder / f"cameras{kind}").is_file() and (folder / f"images{kind}").is_file() for kind in (".bin", ".txt")
-    )
+    kinds = (".bin", ".txt")
+    return any((folder / f"cameras{kind}").is_file() and (folder / f"images{kind}").is_file() for kind in kinds)
 
 
 def find_models(root: Path) -> list[Path]:
@@ -27,20 +26,22 @@ def find_models(root: Path) -> list[Path]:
     return usual[:1] or sorted(filter(_is_model, found))
 
 
-def _check_whole(path: Path) -> None:
+def _check_complete(path: Path) -> None:
     """Hop from record to record: pycolmap trusts a binary file's counts, and past its end invents values or hangs."""
-    content, end, damaged = path.read_bytes(), 0, f"{path.name} is cut short or damaged"
+    content = path.read_bytes()
+    end = 0
 
     def skip(size: int, count_size: int = 0) -> int:
         """Pass `size` bytes, then read a count."""
         nonlocal end
         end += size + count_size
-        require(end <= len(content), damaged)
+        require(end <= len(content), f"{path.name} is cut short or damaged")
         return int.from_bytes(content[end - count_size : end], "little")
 
     for _ in range(skip(0, 8)):
         if path.stem == "cameras":
-            if (model := skip(4, 4)) >= len(PARAMETER_COUNTS):
+            model = skip(4, 4)
+            if model >= len(PARAMETER_COUNTS):
                 return
             skip(16 + 8 * PARAMETER_COUNTS[model])
         elif path.stem == "images":
@@ -67,12 +68,13 @@ def read_colmap(root: Path, model_path: str | None = None) -> Capture:
     with reading(folder):
         for name in ("cameras", "images", "points3D", "rigs", "frames"):
             if (folder / f"{name}.bin").is_file():
-                _check_whole(folder / f"{name}.bin")
+                _check_complete(folder / f"{name}.bin")
         model = pycolmap.Reconstruction(folder)
         images = {image.name: image for image in model.images.values() if image.has_pose}
         # `colmap image_undistorter` leaves its own images/ beside its model, and only those fit it.
         above = [place for place in folder.parents if place.is_relative_to(root) and largest(place, "images")]
-        found, photos = find_photos(above[0] if above else root, list(images)), []
+        found = find_photos(above[0] if above else root, list(images))
+        photos = []
         for name, path in found.items():
             camera = images[name].camera
             terms = defaultdict(float, zip(camera.params_info.split(", "), camera.params, strict=True))

@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from common.core.config import flatten
+from common.core.config import convert, flatten
 from common.core.errors import UserError, require
-from common.core.schema import convert
 
 METHOD = "attn_args.method."
 # Their key -> our key in model.args, and their default. Encoder and decoder must agree on keys that they share.
@@ -53,15 +52,18 @@ def translate_config(config: dict[str, Any]) -> dict[str, Any]:
     theirs = config["model"].get("args") if isinstance(config.get("model"), dict) else None
     if not isinstance(theirs, dict) or not {"encoder", "encoder_kwargs", "decoder_kwargs"} & theirs.keys():
         return config
-    theirs, model_type = dict(theirs), config["model"]["model_type"]
+    theirs = dict(theirs)
+    model_type = config["model"]["model_type"]
     args: dict[str, float] = {}
     geometric = model_type == "tsrt"
     parts = {part: flatten(theirs.pop(f"{part}_kwargs", None) or {}) for part in ("encoder", "decoder")}
     _refuse_ablations(theirs, "model.args.", PUBLISHED)
     for (part, values), names in zip(parts.items(), (ENCODER, DECODER), strict=True):
         prefix = f"model.args.{part}_kwargs."
-        method, embedding = values.pop(f"{METHOD}name", "") or "", values.pop("emb", "ray") or False
-        _refuse_ablations({f"{METHOD}name": method or "none"} if method or geometric else {}, prefix, {"name": "gta"})
+        method = values.pop(f"{METHOD}name", "") or ""
+        embedding = values.pop("emb", "ray") or False
+        if method or geometric:
+            _refuse_ablations({f"{METHOD}name": method or "none"}, prefix, {"name": "gta"})
         require(geometric or not method, f"{prefix}{METHOD}name: gta needs model.model_type: tsrt")
         for key, (name, default) in names.items():
             value = convert(float, values.pop(key, default) or 0, prefix + key)
@@ -81,9 +83,8 @@ def translate_config(config: dict[str, Any]) -> dict[str, Any]:
     data = {"num_points": 2048} | views | data
     data |= {key: options.pop(key) for key in (*views, "downsample") if key in options}
     _refuse_ablations(options, "data.kwargs.", PUBLISHED | {"downsample_input_coord": int(args["conv_blocks"])})
-    require(
-        geometric or data.get("kubric_basis", True), "srt needs data.kwargs.kubric_basis: true, or its rays are wrong"
-    )
+    has_true_rays = data.get("kubric_basis", True)
+    require(geometric or has_true_rays, "srt needs data.kwargs.kubric_basis: true, or its rays are wrong")
     training = {key: value for key, value in (config.get("training") or {}).items() if key not in WITHOUT_EFFECT}
     training = {"num_workers": 1, "mixed_prec": False} | training
     return config | {"data": data, "model": {"model_type": model_type, "args": args}, "training": training}
@@ -101,6 +102,7 @@ def translate_checkpoint(checkpoint: Any) -> dict[str, Tensor] | None:
                 key = re.sub(pattern, replacement, key)  # type: ignore[call-overload]
             if "to_qkv" in key:
                 state[f"{part}.{key.replace('to_qkv', 'to_q')}"] = weight[: len(weight) // 3]
-                key, weight = key.replace("to_qkv", "to_kv"), weight[len(weight) // 3 :]
+                key = key.replace("to_qkv", "to_kv")
+                weight = weight[len(weight) // 3 :]
             state[f"{part}.{key}"] = weight.flatten(1) if key == "to_tokens.weight" else weight
     return state

@@ -10,15 +10,18 @@ from common.formats.capture import Capture, largest, list_photos, make_photo
 
 def read_llff(root: Path) -> Capture:
     with reading(root / "poses_bounds.npy"):
-        rows, folder = np.load(root / "poses_bounds.npy").astype(float), largest(root, "images")
+        rows = np.load(root / "poses_bounds.npy").astype(float)
         require(rows.shape[1:] == (17,), f"its shape is {rows.shape}, not N x 17")
+        folder = largest(root, "images")
         if folder is None:
             raise UserError("there is no images/ or images_N/ beside it")
-        paths, photos = list_photos(folder), []
+        paths = list_photos(folder)
         require(len(paths) == len(rows), f"it has {len(rows)} poses, but {folder} has {len(paths)} photos")
+        photos = []
         for path, row in zip(paths, rows, strict=True):
             down, right, back, position, (height, width, focal) = row[:15].reshape(3, 5).T
             require(0 < row[15] <= row[16], f"the bounds of {path.name} are not 0 < near <= far")
-            pose, pinhole = np.c_[right, down, -back, position], (focal, focal, width / 2, height / 2)
+            pose = np.c_[right, down, -back, position]
+            pinhole = (focal, focal, width / 2, height / 2)
             photos.append(make_photo(path.name, path, pose, (width, height), pinhole)._replace(bounds=tuple(row[15:])))
     return Capture(photos)

@@ -30,7 +30,8 @@ def read_msn(root: Path, split: str) -> Scenes:
     shards = [match for match in shards if match[2] == split]
     kinds = sorted({f"{match[1]}-{split}.tfrecord-*-of-{match[4]}" for match in shards})
     require(len(kinds) <= 1, f"{folder} mixes shards of different sets or versions: {' and '.join(kinds)}")
-    paths, stated = [folder / match[0] for match in shards], _stated_lengths(folder, split)
+    paths = [folder / match[0] for match in shards]
+    stated = _stated_lengths(folder, split)
     total = int(shards[0][4]) if shards else len(stated)
     if len(shards) < total:
         warn(f"{folder} has only {len(shards)} of {total} {split} shards; going on with those")
@@ -85,7 +86,8 @@ def _read_scene(paths: list[Path], sizes: tuple[int, ...], index: int) -> Scene:
     from common.formats.tfrecords import read_features
 
     shard, record = locate(index, sizes)
-    features, place = read_features(paths[shard], record, sizes[shard]), f"{paths[shard]}: record {record}"
+    features = read_features(paths[shard], record, sizes[shard])
+    place = f"{paths[shard]}: record {record}"
     views = list(takewhile(lambda view: f"cameras/camera_{view}/color_image" in features, count()))
 
     def floats(key: str, *shape: int) -> np.ndarray:

@@ -17,7 +17,9 @@ SOURCE = "https://s3.eu-central-1.amazonaws.com/avg-projects/differentiable_volu
 def read_nmr(root: Path, split: str) -> Scenes:
     classes = [path for path in [root, *sorted(root.iterdir())] if next(path.glob("*/cameras.npz"), None)]
     require(classes, f"{root} has no <class>/<object>/cameras.npz; NMR is at {SOURCE}")
-    objects, unlisted, missing = [], 0, 0
+    objects = []
+    unlisted = 0  # classes
+    missing = 0  # objects
     for folder in classes:
         present = {path.name for path in folder.iterdir()}
         if any(name.startswith("softras_") for name in present):

@@ -33,11 +33,13 @@ def read_capture(root: Path, format: str = "auto", colmap_path: str | None = Non
     readers = {"transforms": read_transforms, "colmap": lambda root: read_colmap(root, colmap_path), "llff": read_llff}
     capture = readers[format](root)
     capture.photos.sort(key=lambda photo: photo.name)
-    if masks := largest(root, "masks"):
+    masks = largest(root, "masks")
+    if masks:
         capture.photos = [photo._replace(mask=photo.mask or _find_mask(root, masks, photo)) for photo in capture.photos]
         if not any(photo.mask for photo in capture.photos):
             warn(f"no file in {masks} is named after a photo, so nothing is masked")
-    masked, skipped = sum(photo.mask is not None for photo in capture.photos), len(capture.skipped)
+    masked = sum(photo.mask is not None for photo in capture.photos)
+    skipped = len(capture.skipped)
     if not quiet:
         say(f"data: {root}, format {format}: {len(capture.photos)} photos, {masked} with masks, {skipped} skipped")
     if skipped:
@@ -61,15 +63,16 @@ def split_photos(capture: Capture) -> dict[str, list[Photo]]:
     if not val and not test:
         val = set(names) - splits.get("train", set(names))
         if not val:
-            val, splits = set(names[::8]), {}
+            val = set(names[::8])
+            splits = {}
         say(f"{'photos outside the training list' if splits else 'every 8th photo'} held out, as val and test alike")
     elif not val or not test:
         say(f"the {'val' if val else 'test'} photos serve as val and test alike")
     chosen = {"train": splits.get("train", set(names) - val - test), "val": val or test, "test": test or val}
-    if shared := len(chosen["train"] & (val | test)):
+    shared = len(chosen["train"] & (val | test))
+    if shared:
         warn(f"{shared} held-out photos are listed for training too, so their scores flatter")
     count = len(chosen["train"])
-    require(
-        count >= 2, f"too few photos: {count} to train on, of {len(names)} found and {len(capture.skipped)} missing"
-    )
+    missing = len(capture.skipped)
+    require(count >= 2, f"too few photos: {count} to train on, of {len(names)} found and {missing} missing")
     return {split: [photo for photo in capture.photos if photo.name in members] for split, members in chosen.items()}

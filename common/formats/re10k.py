@@ -52,22 +52,24 @@ def _read_scene(clips: list[tuple[Path, str, list[int] | None]], size: tuple[int
     path, key, eval_views = clips[index]
     with reading(path):
         clip = _open_chunk(path)[key]
-        cameras, frames = clip["cameras"].double().numpy(), clip["images"]
+        cameras = clip["cameras"].double().numpy()
+        frames = clip["images"]
         require(cameras.shape == (len(frames), 18), f"clip {key} needs 18 camera values for each of its frames")
         require(all(0 <= view < len(frames) for view in eval_views or ()), f"clip {key} lacks a frame of the index")
-        stored = np.array(open_image(frames[0].numpy().tobytes()).size)
-        wanted = np.array(size[::-1])  # like `stored`: width, height
-        zoom = max(wanted / stored)
-        corner = np.maximum(stored - wanted / zoom, 0) / 2
+        stored_wh = np.array(open_image(frames[0].numpy().tobytes()).size)
+        wanted_wh = np.array(size[::-1])
+        zoom = max(wanted_wh / stored_wh)
+        corner = np.maximum(stored_wh - wanted_wh / zoom, 0) / 2
         intrinsics = np.tile(np.eye(3), (len(frames), 1, 1))
-        intrinsics[:, [0, 1], [0, 1]] = cameras[:, :2] * stored * zoom
-        intrinsics[:, :2, 2] = (cameras[:, 2:4] * stored - corner) * zoom
+        intrinsics[:, [0, 1], [0, 1]] = cameras[:, :2] * stored_wh * zoom
+        intrinsics[:, :2, 2] = (cameras[:, 2:4] * stored_wh - corner) * zoom
 
     def image(view: int) -> np.ndarray:
         with reading(f"{path}: frame {view}"):
             frame = decode_image(frames[view].numpy().tobytes()).convert("RGB")
-            require(frame.size == tuple(stored), "its size differs from the first frame's")
-            return np.asarray(frame.resize(size[::-1], Image.Resampling.LANCZOS, box=(*corner, *(stored - corner))))
+            require(frame.size == tuple(stored_wh), "its size differs from the first frame's")
+            box = (*corner, *(stored_wh - corner))
+            return np.asarray(frame.resize(size[::-1], Image.Resampling.LANCZOS, box))
 
     return Scene(key, image, cameras[:, 6:].reshape(-1, 3, 4), intrinsics, eval_views)
 

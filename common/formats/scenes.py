@@ -19,6 +19,7 @@ class Scene(NamedTuple):
     world_to_camera: np.ndarray  # [V, 4, 4] or [V, 3, 4]
     intrinsics: np.ndarray  # [V, 3, 3], or [3, 3] for all views, in pixels
     eval_views: Sequence[int] | None = None  # inputs, then targets; by default the stored order
+    extras: Callable[[int], dict[str, np.ndarray]] | None = None  # view -> more arrays [H, W, ...], such as depths
 
     def cameras(self, views: Sequence[int], size: Sequence[int]) -> Cameras:
         poses = np.tile(np.eye(4), (len(views), 1, 1))
@@ -38,6 +39,18 @@ class Scene(NamedTuple):
             require(all(x.dtype == np.uint8 and x.shape[2:] == (3,) for x in images), "images must be [H, W, 3] uint8")
             require(len({image.shape for image in images}) == 1, "its images differ in size")
             return torch.from_numpy(np.stack(images)), self.cameras(views, images[0].shape[:2])
+
+    def load_extras(self, views: Sequence[int], size: Sequence[int]) -> dict[str, Tensor]:
+        """Each extra array of some views, as [V, H, W, ...]. Its height and width must be the images' `size`."""
+        if self.extras is None:
+            return {}
+        with reading(f"scene {self.name}"):
+            by_view = [self.extras(view) for view in views]
+            stacked = {name: np.stack([arrays[name] for arrays in by_view]) for name in by_view[0]}
+            for name, array in stacked.items():
+                problem = f"its {name} is {list(array.shape[1:])}, which does not fit its images of {list(size)}"
+                require(array.shape[1:3] == tuple(size), problem)
+            return {name: torch.from_numpy(array) for name, array in stacked.items()}
 
 
 @dataclass

@@ -40,7 +40,7 @@ def record_offsets(path: Path) -> np.ndarray:
 
 
 def first_checksum(path: Path) -> str:
-    """The stored CRC of the first record: a cheap mark of the file's content."""
+    """The stored CRC of the first record: a cheap hash of the file's content."""
     with reading(f"{path}: record 0"), open(path, "rb", buffering=0) as file:
         return os.pread(file.fileno(), 4, 12 + _length(file.read(12))).hex()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from common.core.errors import reading, require
+from common.core.errors import UserError, reading, require
 from common.formats.capture import (
     Capture,
     Photo,
@@ -17,7 +17,7 @@ from common.formats.capture import (
     largest,
     make_photo,
     reduction,
-    stored_size,
+    stored_width_height,
 )
 
 SPLITS = ("train", "val", "test")
@@ -42,7 +42,8 @@ def read_transforms(root: Path) -> Capture:
             capture.photos += [_photo(root, name, found[name], frames[name], top) for name in found.keys() - known]
             capture.skipped += [name for name in frames if name not in found]
             capture.splits |= {split: set(frames)} if split else _listed_splits(top, set(frames))
-        if "ply_file_path" in top and (cloud := root / _name(top["ply_file_path"])).is_file():
+        cloud = root / _name(top.get("ply_file_path") or "")
+        if cloud.is_file():
             capture.points = _read_points(cloud)
     return capture
 
@@ -54,9 +55,9 @@ def _name(listed: str) -> str:
 def _listed_splits(top: dict[str, Any], frames: set[str]) -> dict[str, set[str]]:
     splits = {split: set(map(_name, top[f"{split}_filenames"])) for split in SPLITS if top.get(f"{split}_filenames")}
     for split, names in splits.items():
-        require(
-            names <= frames, f"{split}_filenames has {min(names - frames, default='')}, which is no frame's file_path"
-        )
+        strays = sorted(names - frames)
+        if strays:
+            raise UserError(f"{split}_filenames has {strays[0]}, which is no frame's file_path")
     return splits
 
 
@@ -87,25 +88,24 @@ def _photo(root: Path, name: str, path: Path, frame: dict[str, Any], top: dict[s
         lens = next((key for key in OTHER_LENSES if keys.get(key)), keys.get("camera_model", "PINHOLE"))
         require(lens.upper() in PINHOLES, f"{lens} cameras are not supported; undistort the photos to pinholes first")
         listed_folder = Path(name).parent
-        stored = np.multiply(stored_size(path), reduction(path.parent) / reduction(listed_folder))
-        width, height = float(keys.get("w", stored[0])), float(keys.get("h", stored[1]))
+        zoom = reduction(path.parent) / reduction(listed_folder)
+        listed_width, listed_height = np.multiply(stored_width_height(path), zoom)
+        width, height = float(keys.get("w", listed_width)), float(keys.get("h", listed_height))
         fx, fy = _focal([frame, top], "x", width), _focal([frame, top], "y", height)
         require(fx is not None or fy is not None, "it has no focal length: x_fov, fl_x or camera_angle_x")
-        pinhole = [
-            fy if fx is None else fx,
-            fx if fy is None else fy,
-            keys.get("cx", width / 2),
-            keys.get("cy", height / 2),
-        ]
+        focal: list[Any] = [fy if fx is None else fx, fx if fy is None else fy]
+        pinhole = [*focal, float(keys.get("cx", width / 2)), float(keys.get("cy", height / 2))]
         terms = dict.fromkeys(("k1", "k2", "k3", "k4", "p1", "p2"), 0.0)
         for source in (top, frame):
             terms |= {key: source[key] for key in terms if key in source}
-            terms |= dict(zip(terms, source["distortion_params"], strict=True)) if "distortion_params" in source else {}
+            if "distortion_params" in source:
+                terms = dict(zip(terms, source["distortion_params"], strict=True))
+        distortion = [float(term) for term in terms.values()]
         matrix = np.array(frame["transform_matrix"], float)
         require(matrix.shape in ((4, 4), (3, 4)), "its transform_matrix is not 4x4 or 3x4")
         mask = None
         if frame.get("mask_path"):
             mask = find_file(candidates(root, frame["mask_path"], largest(root, "masks")))
             require(mask, f"its mask {frame['mask_path']} does not exist")
-        numbers = [*map(float, pinhole)], [*map(float, terms.values())]  # type: ignore[arg-type]
-    return make_photo(name, path, matrix[:3] * [1, -1, -1, 1], (width, height), *numbers)._replace(mask=mask)
+    pose = matrix[:3] * [1, -1, -1, 1]  # from OpenGL's axes
+    return make_photo(name, path, pose, (width, height), pinhole, distortion)._replace(mask=mask)

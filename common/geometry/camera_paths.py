@@ -13,7 +13,8 @@ from common.geometry.cameras import invert, look_at, rigid
 
 def focus_point(poses: Tensor) -> Tensor:
     """The point nearest to all optical axes, in the least-squares sense."""
-    position, forward = invert(poses)[:, :3, 3], poses[:, 2, :3]
+    position = invert(poses)[:, :3, 3]
+    forward = poses[:, 2, :3]
     across = torch.eye(3).to(poses) - forward[:, :, None] * forward[:, None, :]  # projects along each axis
     offset = (across @ (position - position.mean(0))[..., None]).sum(0)
     return position.mean(0) + (torch.linalg.pinv(across.sum(0), rtol=1e-6) @ offset)[:, 0]
@@ -29,7 +30,8 @@ def check_distance(world_to_camera: np.ndarray, expected: float) -> None:
 
 def up_direction(poses: Tensor) -> Tensor:
     """Photographers keep the horizon level, so up is the direction most nearly square to every x axis."""
-    right, up = poses[:, 0, :3], F.normalize(-poses[:, 1, :3].mean(0), dim=0)
+    right = poses[:, 0, :3]
+    up = F.normalize(-poses[:, 1, :3].mean(0), dim=0)
     spread = right.T @ right / len(poses) + 0.02 * (torch.eye(3).to(up) - up.outer(up))  # parallel cameras: their own
     direction = torch.linalg.eigh(spread).eigenvectors[:, 0]
     return direction if direction @ up >= 0 else -direction
@@ -45,7 +47,9 @@ def orbit(poses: Tensor, frames: int, stay_among_them: bool = False) -> Tensor:
 
     With `stay_among_them`, it swings to and fro instead if the cameras leave over a quarter of the circle empty.
     """
-    centre, up, angles = focus_point(poses), up_direction(poses), _circle(frames)
+    centre = focus_point(poses)
+    up = up_direction(poses)
+    angles = _circle(frames)
     offsets = invert(poses)[:, :3, 3] - centre
     offsets = offsets - (offsets @ up)[:, None] * up
     bearings = torch.atan2(torch.linalg.cross(offsets[:1], offsets) @ up, offsets @ offsets[0]).sort().values
@@ -58,14 +62,15 @@ def orbit(poses: Tensor, frames: int, stay_among_them: bool = False) -> Tensor:
 
 def spiral(poses: Tensor, depth: float, frames: int) -> Tensor:
     """A loop among forward-facing cameras that keeps looking at a point `depth` ahead of their middle."""
-    position, up, angles = invert(poses)[:, :3, 3], up_direction(poses), _circle(frames)
+    position = invert(poses)[:, :3, 3]
+    up = up_direction(poses)
     middle = position.mean(0)
     target = middle + depth * F.normalize(poses[:, 2, :3].mean(0), dim=0)
     axes = look_at(middle, target, up)[:3, :3]
     radii = ((position - middle) @ axes.T).abs().quantile(0.7, dim=0)
-    return look_at(
-        middle + (torch.stack([angles.cos(), angles.sin(), (2 * angles).sin()], -1) * radii) @ axes, target, up
-    )
+    angles = _circle(frames)
+    loop = torch.stack([angles.cos(), angles.sin(), (2 * angles).sin()], -1)
+    return look_at(middle + (loop * radii) @ axes, target, up)
 
 
 def _circle(frames: int) -> Tensor:

@@ -47,7 +47,8 @@ def in_units_of(cameras: Cameras, length: float) -> Cameras:
 
 def ray_directions(cameras: Cameras, pixels: Tensor) -> Tensor:
     """Unit directions [..., P, 3] through the centres of pixels [..., P, 2]."""
-    focal, centre = cameras.intrinsics.diagonal(0, -2, -1)[..., None, :2], cameras.intrinsics[..., None, :2, 2]
+    focal = cameras.intrinsics.diagonal(0, -2, -1)[..., None, :2]
+    centre = cameras.intrinsics[..., None, :2, 2]
     in_camera = F.pad((pixels.flip(-1) + 0.5 - centre) / focal, (0, 1), value=1)
     return F.normalize(in_camera @ cameras.world_to_camera[..., :3, :3], dim=-1)
 
@@ -86,7 +87,8 @@ def octaves(x: Tensor, first: int, count: int) -> Tensor:
 
 def pixel_grid(height: int, width: int, step: int = 1, device: torch.device | None = None) -> Tensor:
     """Every `step`th row and column, as [P, 2] in reading order."""
-    rows, columns = torch.arange(0, height, step, device=device), torch.arange(0, width, step, device=device)
+    rows = torch.arange(0, height, step, device=device)
+    columns = torch.arange(0, width, step, device=device)
     return torch.stack(torch.meshgrid(rows, columns, indexing="ij"), -1).flatten(0, 1)
 
 
@@ -113,9 +115,8 @@ def look_at(position: Tensor, target: Tensor, up: Tensor) -> Tensor:
 def _quadratic_forms(dtype: torch.dtype, device: torch.device) -> Tensor:
     """The harmonics of degree 2 as flattened symmetric matrices [5, 9]. They are orthonormal."""
     x, y, z = torch.eye(3, dtype=dtype, device=device)
-    xx, yy, zz, xy, yz, xz = (
-        (a.outer(b) + b.outer(a)).flatten() / math.sqrt(2) for a, b in ((x, x), (y, y), (z, z), (x, y), (y, z), (x, z))
-    )
+    products = (x, x), (y, y), (z, z), (x, y), (y, z), (x, z)
+    xx, yy, zz, xy, yz, xz = ((a.outer(b) + b.outer(a)).flatten() / math.sqrt(2) for a, b in products)
     return torch.stack([xy, yz, (2 * zz - xx - yy) / (2 * math.sqrt(3)), xz, (xx - yy) / 2])
 
 

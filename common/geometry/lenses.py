@@ -13,12 +13,14 @@ def distort(x: np.ndarray, y: np.ndarray, terms: np.ndarray) -> tuple[np.ndarray
 
 def undistort(seen_x: np.ndarray, seen_y: np.ndarray, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The inverse of `distort`, by Newton's method."""
-    x, y, h = seen_x, seen_y, 1e-7
+    x, y = seen_x, seen_y
+    h = 1e-7  # for the Jacobian [[a, b], [c, d]], by differences
     for _ in range(20):
         u, v = distort(x, y, terms)
         if max(np.abs(u - seen_x).max(), np.abs(v - seen_y).max()) < 1e-9:
             break
         (a, c), (b, d) = (np.array([distort(x + h, y, terms), distort(x, y + h, terms)]) - (u, v)) / h
-        u, v, determinant = u - seen_x, v - seen_y, a * d - b * c
+        u, v = u - seen_x, v - seen_y
+        determinant = a * d - b * c
         x, y = x - (d * u - b * v) / determinant, y - (a * v - c * u) / determinant
     return x, y

@@ -2,8 +2,67 @@
 
 import numpy as np
 
-from common.geometry.mesh_sides import back_faces, components, corners_of, edges_of, oriented
 from common.geometry.surfaces import Mesh, areas, paint, sample_surface
+
+# ---- Mending the faces' sides, so that winding numbers tell inside from outside --------------------------------------
+
+
+def corners_of(triangles: np.ndarray) -> np.ndarray:
+    """Vertex numbers [F, 3]. Corners in one place are one vertex."""
+    return np.unique(triangles.reshape(-1, 3).round(6), axis=0, return_inverse=True)[1].reshape(-1, 3)
+
+
+def components(starts: np.ndarray, ends: np.ndarray, count: int) -> np.ndarray:
+    """A label for each of `count` nodes, the same for those that links join."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    links = coo_array((np.ones(starts.size), (starts.ravel(), ends.ravel())), (count, count))
+    return connected_components(links, directed=False)[1]
+
+
+def edges_of(corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Edge numbers [F, 3], and the way (1 or -1) in which each face runs along them."""
+    others = np.roll(corners, 1, 1)
+    edges = np.unique(np.minimum(corners, others) * corners.size + np.maximum(corners, others), return_inverse=True)[1]
+    return edges.reshape(-1, 3), np.sign(others - corners)
+
+
+def back_faces(triangles: np.ndarray) -> np.ndarray:
+    """Which faces are the backs of a two-sided patch or part, and would cancel their fronts.
+
+    The wall between two touching solids is two-sided too, but there the cancelling is right.
+    """
+    corners = corners_of(triangles)
+    edge, way = edges_of(corners)
+    place = np.unique(np.sort(corners, 1), axis=0, return_inverse=True)[1].ravel()  # shared by faces that coincide
+    is_paired = ((np.bincount(place) == 2) & (np.bincount(place, way.sum(1)) == 0))[place]
+    part = components(corners, np.roll(corners, 1, 1), corners.max() + 1)[corners[:, 0]]
+    is_back = (np.bincount(part, ~is_paired) == 0)[part] & (way.sum(1) < 0)
+    surplus = np.bincount(edge.ravel(), way.ravel())  # of faces that run one way along each edge
+    paired = np.flatnonzero(is_paired)
+    while len(rim := paired[(surplus[edge[paired]] * way[paired]).sum(1) > 0]):  # from a patch's rim inwards
+        is_back[rim] = True
+        np.subtract.at(surplus, edge[rim], way[rim])
+        paired = paired[~np.isin(place[paired], place[rim])]
+    return is_back
+
+
+def oriented(triangles: np.ndarray) -> np.ndarray:
+    """The same faces, with each turned to agree with most of the surface that it belongs to."""
+    count = len(triangles)
+    edge, way = map(np.ravel, edges_of(corners_of(triangles)))
+    shared = np.flatnonzero(np.bincount(edge)[edge] == 2)
+    first, second = shared[np.argsort(edge[shared])].reshape(-1, 2).T
+    sides = np.array([[0], [count]])  # node f is a face as it stands, and node count + f is that face turned
+    partner = np.where(way[first] == way[second], count - sides, sides)
+    standing, turned = components(first // 3 + sides, second // 3 + partner, 2 * count).reshape(2, count)
+    votes = np.bincount(standing, areas(triangles), 2 * count)
+    loses = (votes[turned] > votes[standing]) | ((votes[turned] == votes[standing]) & (turned < standing))
+    return np.where(loses[:, None, None], triangles[:, ::-1], triangles)
+
+
+# ---- Distances -------------------------------------------------------------------------------------------------------
 
 
 def _soup(triangles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -28,9 +87,10 @@ def winding_beside(solid: np.ndarray, points: np.ndarray, triangles: np.ndarray,
 def solid_faces(triangles: np.ndarray) -> np.ndarray:
     """Which faces belong to a connected part that encloses something, with small holes at most. The rest are sheets."""
     corners = corners_of(triangles)
-    (edge, way), encloses = edges_of(corners), np.zeros(len(triangles))
+    edge, way = edges_of(corners)
     part = components(corners, np.roll(corners, 1, 1), corners.max() + 1)[corners[:, 0]]
     is_open = np.isin(part, part[np.bincount(edge.ravel(), way.ravel())[edge].any(1)])
+    encloses = np.zeros(len(triangles))
     for group in (is_open, ~is_open):  # apart, since a sheet adds up to 1/2 to the winding around it
         sides = winding_beside(triangles[group], triangles[group].mean(1), triangles[group], 1e-5)
         encloses[group] = (sides.max(0) > 0.5) & (np.abs(sides - sides.round()).max(0) < 0.1)
@@ -44,15 +104,19 @@ class MeshDistance:
     """
 
     def __init__(self, mesh: Mesh) -> None:
-        self.mesh, self.faces = mesh, np.flatnonzero(areas(mesh.triangles) > 1e-14)
-        self.faces = self.faces[~back_faces(mesh.triangles[self.faces])]
+        self.mesh = mesh
+        with_area = np.flatnonzero(areas(mesh.triangles) > 1e-14)
+        self.faces = with_area[~back_faces(mesh.triangles[with_area])]
         self.triangles = mesh.triangles[self.faces]
-        self.is_solid = solid_faces(turned := oriented(self.triangles))
-        self.solid, self.padding = turned[self.is_solid], np.zeros(len(self.faces))
+        turned = oriented(self.triangles)
+        self.is_solid = solid_faces(turned)
+        self.solid = turned[self.is_solid]
+        self.padding = np.zeros(len(self.faces))
 
     def thicken(self, least: float) -> None:
         """Pad thin walls on both sides to about this thickness, and sheets to a little more."""
-        depths, inside = least * np.array([1, 3, 5, 7]) / 8, np.zeros(len(self.faces))
+        depths = least * np.array([1, 3, 5, 7]) / 8
+        inside = np.zeros(len(self.faces))  # at how many of these depths under each face there is solid
         for depth in depths:
             inside[self.is_solid] += winding_beside(self.solid, self.solid.mean(1), self.solid, depth).max(0) > 0.5
         self.padding = least / 2 * np.where(self.is_solid, 1 - inside / len(depths), 1.25)
@@ -63,7 +127,8 @@ class MeshDistance:
         for _ in range(20):
             points, faces = sample_surface(self.triangles, count, rng)
             is_visible = winding_beside(self.solid, points, self.triangles[faces], 1e-3).min(0) < 0.5
-            if len(found := np.concatenate([found, points[is_visible]])) >= count:
+            found = np.concatenate([found, points[is_visible]])
+            if len(found) >= count:
                 break
         return np.concatenate([found, points])[:count]
 

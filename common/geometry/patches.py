@@ -28,6 +28,11 @@ def sample(images: Tensor, count: int, size: int, rng: np.random.Generator) -> t
     rows, columns = -(-height // size), -(-width // size)
     cells = np.stack([rng.choice(rows * columns, min(count, rows * columns), replace=False) for _ in range(views)])
     corners = np.minimum(np.stack(np.divmod(cells, columns), -1) * size, [height - size, width - size])
-    pixels = corners[:, :, None] + np.indices((size, size)).reshape(2, -1).T
-    colours = images.numpy()[np.arange(views)[:, None, None], pixels[..., 0], pixels[..., 1]]
-    return torch.from_numpy(corners), torch.from_numpy(colours)
+    return torch.from_numpy(corners), gather(images, torch.from_numpy(corners), size)
+
+
+def gather(images: Tensor, corners: Tensor, size: int) -> Tensor:
+    """The pixels [V, N, size size, ...] of the patches at `corners` [V, N, 2] of images [V, H, W, ...], on a CPU."""
+    pixels = corners.numpy()[:, :, None] + np.indices((size, size)).reshape(2, -1).T
+    views = np.arange(len(images))[:, None, None]
+    return torch.from_numpy(images.numpy()[views, pixels[..., 0], pixels[..., 1]])

@@ -51,7 +51,8 @@ class PrimitiveField:
         _, rows, columns = spans[cube].T
         cells = first[cube].T + torch.stack([place // (rows * columns), place // columns % rows, place % columns])
         cells, order = flat_index(cells, [CELLS] * 3).sort(stable=True)
-        self.listed, self.counts = cube[order], cells.bincount(minlength=CELLS**3)
+        self.listed = cube[order]  # cell by cell, the cubes that reach into it
+        self.counts = cells.bincount(minlength=CELLS**3)
         self.starts = self.counts.cumsum(0) - self.counts
 
     def _cell(self, points: Tensor) -> Tensor:
@@ -89,7 +90,8 @@ class PrimitiveField:
         """For points outside all cubes: the nearest cube's nearest node, with the way there added to its distance."""
         centres = self.srt[:, 1:].double()
         cube = torch.cat([torch.cdist(part.double(), centres).min(1).indices for part in points.split(1024)])
-        half_width, offset = self.srt[cube, :1], points - self.srt[cube, 1:]
+        half_width = self.srt[cube, :1]
+        offset = points - self.srt[cube, 1:]
         node = ((offset / half_width + 1) * ((NODES - 1) / 2)).round().clamp(0, NODES - 1)
         values = self.nodes[cube * NODES**3 + flat_index(node.long().flip(1).T, [NODES] * 3)]
         values[:, 0] += values[:, 0].sign() * (offset - (node * (2 / (NODES - 1)) - 1) * half_width).norm(dim=1)

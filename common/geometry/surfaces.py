@@ -30,11 +30,10 @@ def paint(mesh: Mesh, faces: np.ndarray, barycentric: np.ndarray) -> np.ndarray:
     for textured, channels, image in mesh.textures:
         here = order[slice(*np.searchsorted(faces, [textured.start, textured.stop], sorter=order))]
         height, width = image.shape[:2]
-        (y, down), (x, right) = (
-            np.divmod((1 - uv[here, 1:]) * height - 0.5, 1),
-            np.divmod(uv[here, :1] * width - 0.5, 1),
-        )
-        rows, columns = ([(z[:, 0] + i).astype(int) % size for i in (0, 1)] for z, size in ((y, height), (x, width)))
+        y, down = np.divmod((1 - uv[here, 1:]) * height - 0.5, 1)
+        x, right = np.divmod(uv[here, :1] * width - 0.5, 1)
+        rows = [(y[:, 0] + i).astype(int) % height for i in (0, 1)]
+        columns = [(x[:, 0] + i).astype(int) % width for i in (0, 1)]
         top, bottom = (image[row, columns[0]] * (1 - right) + image[row, columns[1]] * right for row in rows)
         values[here, channels] *= (top * (1 - down) + bottom * down) / 255
     return values

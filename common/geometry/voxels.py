@@ -28,7 +28,8 @@ def trilinear(fractions: Tensor) -> Tensor:
 def dilate(volume: Tensor) -> Tensor:
     """Each value becomes the largest among it and its 26 neighbours."""
     for axis, size in enumerate(volume.shape):
-        before, volume = volume, volume.clone()
+        before = volume
+        volume = before.clone()
         for to, source in ((0, 1), (1, 0)):
             volume.narrow(axis, to, size - 1).clamp_(min=before.narrow(axis, source, size - 1))
     return volume

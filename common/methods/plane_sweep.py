@@ -54,9 +54,11 @@ def sweep(colours: Tensor, inputs: Cameras, targets: Cameras, corners: Tensor, s
         squares = seen[..., :3, :].square().sum(-2, keepdim=True)
         moments = (weights @ torch.cat([seen, squares], -2).flatten(-2)).unflatten(-1, (5, -1))
         total, coverage, total_square = moments.split([3, 1, 1], -2)
-        means, mean_squares = total / (coverage + 1e-3), (total_square / (coverage + 1e-3))[..., 0, :]
+        means = total / (coverage + 1e-3)
+        mean_squares = (total_square / (coverage + 1e-3))[..., 0, :]
         variances = (mean_squares - means.square().sum(-2)).relu()
         least = (squares + 10 * (1 - seen[..., 3:, :])).amin(2)  # small if any view sees a plain background here
-        logarithms = torch.cat([variances, mean_squares, least], -2).add_(0.01).log_().mul_(0.5).add_(1)
+        logarithms = torch.cat([variances, mean_squares, least], -2).add_(0.01).log_()
+        logarithms.mul_(0.5).add_(1)  # to a scale of about -1 to 2
         features = torch.cat([x.movedim(2, 0) for x in (means.flatten(2, 3), logarithms, coverage[:, :, 0])])
     return features.view(FEATURES, B, V, N, S, -1).movedim(0, -1)  # elementwise work is fastest with features first

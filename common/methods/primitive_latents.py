@@ -1,12 +1,13 @@
-"""Meshes as a generator sees them: a token for each primitive, encoded once and cached, and points on the surface."""
+"""Meshes as a generator sees them: a trained VAE's token for each primitive, cached, and points on the surface."""
 
-import io
+import json
 import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,16 +15,65 @@ from torch import Tensor
 from tqdm import tqdm
 
 from common.core import ranks, signals
-from common.core.errors import reading, require
-from common.core.files import write_atomically
+from common.core.checkpoint import check_format, load_state, read_torch_file
+from common.core.config import convert, flatten
+from common.core.errors import UserError, reading, require
+from common.core.files import npy_bytes, write_atomically
 from common.core.order import random_for, random_subset
 from common.data.cloud_sets import Cloud, built_in_embedding, chosen_categories, folder_labels
 from common.data.prepared import ROUND, digest_of
 from common.data.primitive_sets import Shape, built_in_shapes, folder_shapes
 from common.evaluation.primitive_meshing import export_glb, extract_surface
 from common.formats.clouds import embedding_beside
-from common.formats.meshes import sample_surface
 from common.geometry.primitives import Primitives
+from common.geometry.surfaces import sample_surface
+
+
+class StoredVAE(NamedTuple):
+    config: dict[str, Any]  # the keys that shape it
+    weights: dict[str, Tensor]
+    script: str | None  # that trained it; None for the priors' own copy, which was checked when they took it
+    probe: dict[str, Tensor]  # what that script made of fixed cubes, if it said
+
+
+def find_vae(path: Path, earlier: dict[str, Any]) -> StoredVAE:
+    """The copy in an `earlier` checkpoint of the priors, or else the VAE in the checkpoint at `path`."""
+    kept = flatten(earlier.get("config", {})).get("model.primitives.vae")
+    if kept:
+        ranks.say(f"the priors' checkpoint holds their VAE, so {path} is not read")
+        weights = {name: weight for name, weight in earlier["model"].items() if name.startswith("vae.")}
+        weights = {name.removeprefix("vae.network."): weight for name, weight in weights.items()}
+        return StoredVAE(json.loads(kept), weights, None, {})
+    require(path.is_file(), f"model.vae_checkpoint is {path}, which is no file; train_vae.py writes one")
+    checkpoint = read_torch_file(path)
+    check_format(checkpoint, path)
+    data = checkpoint["config"]["data"]
+    keys = ("num_prims", "incl_srt")
+    require(data.keys() >= set(keys), f"model.vae_checkpoint is {path}, which train_vae.py did not write")
+    config = {"data": {key: data[key] for key in keys}, "model": checkpoint["config"]["model"]}
+    probe = {key: value for key, value in checkpoint.items() if key.startswith("probe_")}
+    return StoredVAE(config, checkpoint["model"], checkpoint["script"], probe)
+
+
+def rebuild_vae(stored: StoredVAE, script: ModuleType, path: Path) -> tuple[Any, Any]:
+    """The VAE and its config, by the classes of `script`: train_vae.py or a copy, which must compute the same."""
+    try:
+        config = convert(script.Config, stored.config)
+        vae = script.VAE(config)
+        load_state(vae, stored.weights, path)
+        if stored.probe:
+            for key, ours in script.probe(vae, config.data.incl_srt).items():
+                theirs = stored.probe[key]
+                is_same = ours.shape == theirs.shape and (ours - theirs).norm() <= 1e-3 * theirs.norm()
+                require(is_same, "its results differ")
+    except UserError as error:
+        author = f"{stored.script}.py" if stored.script not in (None, script.__name__) else "another version of it"
+        problem = f"{script.__name__}.py does not build the VAE in {path}, which comes from {author} ({error})"
+        raise UserError(f"{problem}; in PrimitiveVAE, import the script that trained it as train_vae") from error
+    if stored.script not in (None, script.__name__):
+        verdict = "they compute the same" if stored.probe else "if its model differs, import it in PrimitiveVAE"
+        ranks.warn(f"{path} comes from {stored.script}.py, and {script.__name__}.py builds it here; {verdict}")
+    return vae.eval().requires_grad_(False), config
 
 
 def resolution_for(primitives: Primitives) -> int:
@@ -51,18 +101,18 @@ def _tokens(file: Path) -> np.ndarray:
         return np.load(file)
 
 
-def _is_whole(file: Path) -> bool:
+def _is_complete(file: Path) -> bool:
     with suppress(OSError, ValueError, EOFError):
         return np.lib.format.open_memmap(file, mode="r").ndim == 2
     return False
 
 
 def _fill_cache(files: dict[Path, Shape], encode: Callable[[Primitives], Tensor]) -> None:
-    todo = ranks.on_first_rank(lambda: [file for file in files if not _is_whole(file)])
+    todo = ranks.on_first_rank(lambda: [file for file in files if not _is_complete(file)])
     for start in tqdm(range(0, len(todo), ROUND), "encoding", disable=ranks.rank() > 0 or not todo or None):
         for file in ranks.my_share(todo[start : start + ROUND]):
-            np.save(content := io.BytesIO(), encode(files[file].load()[0]).cpu().numpy())
-            write_atomically(file, content.getbuffer())
+            primitives, _ = files[file].load()
+            write_atomically(file, npy_bytes(encode(primitives).cpu().numpy()))
         ranks.gather(None)  # none may read a file before it is written
     ranks.say(f"latents: {len(todo):,} encoded, {len(files) - len(todo):,} ready")
 
@@ -74,10 +124,12 @@ def encoded_shapes(
 
     The cache is keyed by a shape's primitives, and by the `state` of the network in `encode`.
     """
-    root, is_demo = data.path, data.dataset == "demo"
+    root = data.path
+    is_demo = data.dataset == "demo"
     shapes = built_in_shapes(data.demo_shapes, size) if is_demo else folder_shapes(root, data.cache_dir, size)
     weights = digest_of(*(weight.cpu().numpy().tobytes() for weight in state.values()))
-    cache, files = Path(data.cache_dir).expanduser().resolve() / "latents" / weights, {}
+    cache = Path(data.cache_dir).expanduser().resolve() / "latents" / weights
+    files = {}
     labels = {shape.name: folder_labels(Path(shape.name))[0] for part in shapes.values() for shape in part}
     if any(folder_labels(Path(name))[1] for name in labels):
         ranks.warn("folders named train, val or test do not count here: meshes are split by a hash, as for their VAE")
@@ -85,11 +137,12 @@ def encoded_shapes(
 
     def as_cloud(shape: Shape) -> Cloud:
         require(shape.size == size, f"{shape.name} has {shape.size} primitives, and the VAE's data.num_prims is {size}")
-        files[file := cache / f"{digest_of(shape.content.encode())}.npy"] = shape
+        file = cache / f"{digest_of(shape.content.encode())}.npy"
+        files[file] = shape
         beside = partial(embedding_beside, Path(root or "").expanduser() / shape.name)
         embedding = beside if root else partial(built_in_embedding, shape.name)
         surface = partial(_fitted_surface, shape, data.num_points)
-        return Cloud(shape.name, shape.mark, labels[shape.name], surface, embedding, partial(_tokens, file))
+        return Cloud(shape.name, shape.identity, labels[shape.name], surface, embedding, partial(_tokens, file))
 
     found = {split: [as_cloud(x) for x in part if labels[x.name] in chosen] for split, part in shapes.items()}
     _fill_cache(files, encode)

@@ -28,7 +28,9 @@ def _quarter_turns(first: int, size: int, device: torch.device) -> Tensor:
 
 def _multiply(x: Tensor, matrix: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """One product over whole heads, so nothing is split, cast or joined. A turn is cos x + sin (x turned a quarter)."""
-    posed, size, rows = matrix.shape[-1], x.shape[-1], x.flatten(0, 1).flatten(1, 2)
+    posed = matrix.shape[-1]  # channels that the view's matrix takes; the rest turn
+    size = x.shape[-1]
+    rows = x.flatten(0, 1).flatten(1, 2)  # [B V, N heads, d]
     matrix = (F.pad(matrix, (0, size - posed) * 2) + _quarter_turns(posed, size, x.device)).flatten(0, 1).mT
     with torch.autocast(x.device.type, enabled=False):
         rounded = matrix.to(x.dtype)
@@ -54,7 +56,8 @@ class _Transform(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         kept, matrix, cos, sin, inverse = context.saved_tensors
-        of_matrix, size = None, matrix.shape[-1]
+        size = matrix.shape[-1]
+        of_matrix = None
         if context.needs_input_grad[1]:
             of_matrix = (gradient.flatten(2, 3)[..., :size].mT @ kept.flatten(2, 3)[..., :size]).to(matrix.dtype)
             of_matrix = of_matrix if inverse is None else of_matrix @ inverse.mT

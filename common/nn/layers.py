@@ -15,7 +15,8 @@ class Dropout(nn.Dropout):
         if not (self.training and 0 < self.p <= 0.1 and x.is_cpu) or torch.compiler.is_compiling():
             return super().forward(x)
         expected = self.p * x.numel()
-        gaps = torch.empty(int(expected + 8 * expected**0.5) + 32, dtype=torch.int64).geometric_(self.p)
+        enough = int(expected + 8 * expected**0.5) + 32  # eight standard deviations to spare
+        gaps = torch.empty(enough, dtype=torch.int64).geometric_(self.p)
         places = gaps.cumsum(0) - 1
         return (x.flatten() / (1 - self.p)).index_fill_(0, places[places < x.numel()], 0).view(x.shape)
 

@@ -16,7 +16,9 @@ def solve_to_zero(
     Returns x there, and the evaluations [B] that each item needed.
     """
     t = x.new_full((len(x), 1, 1), start)
-    step, first, evaluations = t / 16, slope(x, t), torch.ones_like(t)
+    step = t / 16  # a guess, which the error soon corrects
+    first = slope(x, t)
+    evaluations = torch.ones_like(t)
     while (t > 0).any():
         step = step.minimum(t)
         second = slope(x - step / 2 * first, t - step / 2)
@@ -27,6 +29,11 @@ def solve_to_zero(
         error = error.square().mean((1, 2), keepdim=True).sqrt().nan_to_num(0, 0)
         evaluations += 3 * (t > 0)
         taken = ((error <= 1) | (step <= SHORTEST_STEP)) & (t > 0)
-        x, t, first = after.where(taken, x), (t - step).where(taken, t), last.where(taken, first)
-        step = (step * (0.9 * error ** (-1 / 3)).clamp(0.2, 4)).clamp(min=SHORTEST_STEP)
+        x = after.where(taken, x)
+        t = (t - step).where(taken, t)
+        first = last.where(taken, first)
+        growth = (0.9 * error ** (-1 / 3)).clamp(
+            0.2, 4
+        )  # the error is of third order; aim a little below the tolerance
+        step = (step * growth).clamp(min=SHORTEST_STEP)
     return x, evaluations.flatten()

@@ -4,7 +4,8 @@ import json
 import math
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,12 +14,13 @@ from torch import nn
 from tqdm import tqdm
 
 from common.core import signals
-from common.core.errors import UserError, printable
+from common.core.config import plain
+from common.core.errors import UserError, first_line, printable
 from common.core.files import write_atomically
 from common.core.ranks import mean_across_ranks, on_first_rank, rank, say, warn, world_size
+from common.core.signals import children_ignore_stop_signals
 from common.evaluation.pictures import save_picture
 from common.training.run import Run
-from common.training.services import Wandb, process_title
 
 T = TypeVar("T")
 BAR = "{n_fmt} {bar} {remaining} left{postfix}"
@@ -30,7 +32,8 @@ def describe_model(model: nn.Module, in_full: bool) -> None:
         say("\n".join(f"{name}: {list(weight.shape)}" for name, weight in model.named_parameters()))
     counts = {name: sum(weight.numel() for weight in part.parameters()) for name, part in model.named_children()}
     parts = ", ".join(f"{name} {count:,}" for name, count in counts.items() if count)
-    total, device = sum(weight.numel() for weight in model.parameters()), next(model.parameters()).device
+    total = sum(weight.numel() for weight in model.parameters())
+    device = next(model.parameters()).device
     say(f"parameters: {total:,} ({parts}) on {world_size()} x {device.type}")
 
 
@@ -63,7 +66,9 @@ class Log:
     """Opens the log of `run`, which will train up to step `end`, and drops rows that its checkpoint never saw."""
 
     def __init__(self, run: Run, end: int) -> None:
-        self.run, self.end, self.start = run, end, run.it
+        self.run = run
+        self.start = run.it
+        self.end = end
         self.path = run.folder / "metrics.jsonl"
         self._scored, self._drawn = on_first_rank(self._rewind)
         self._window: list[dict[str, float]] = []
@@ -73,7 +78,8 @@ class Log:
 
     def _rewind(self) -> tuple[list[str], bool]:
         lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
-        kept, splits = [], []
+        kept = []
+        splits = []  # that have a row for the checkpoint's step
         for line in lines if self.run.resumed else []:
             try:
                 row = json.loads(line)
@@ -81,7 +87,8 @@ class Log:
                 continue
             if row["it"] <= self.start:
                 kept.append(line.rstrip() + b"\n")
-                splits += [row["split"]] if row["it"] == self.start else []
+            if row["it"] == self.start:
+                splits.append(row["split"])
         if kept != lines:
             write_atomically(self.path, b"".join(kept))
         return splits, self.run.resumed and self._picture_path("train").exists()
@@ -98,8 +105,8 @@ class Log:
         if rank() == 0:
             self._wandb = Wandb(self.run) if wandb else None
             self._title = initials and process_title(initials, self.run.folder.name, self.end - self.start)
-            plain = not sys.stderr.isatty()
-            self._bar = tqdm(total=self.end, initial=self.start, bar_format=BAR, dynamic_ncols=True, disable=plain)
+            to_file = not sys.stderr.isatty()
+            self._bar = tqdm(total=self.end, initial=self.start, bar_format=BAR, dynamic_ncols=True, disable=to_file)
 
     def step(self, values: dict[str, float] | None, data_time: float, compute_time: float) -> None:
         """Note a step's losses, which are None if it was skipped."""
@@ -112,7 +119,8 @@ class Log:
 
     def training(self, epoch: float, lr: float) -> None:
         """Report the mean of the steps since the last report, over all ranks."""
-        mean, self._window = mean_across_ranks(self._window), []
+        mean = mean_across_ranks(self._window)
+        self._window = []
         if not mean:
             return
         self._write("train", mean | {"lr": lr, "epoch": epoch, "skipped": self.run.skipped})
@@ -159,3 +167,62 @@ class Log:
                 raise UserError(f"could not write {self.path}: {error.strerror}; the checkpoints are intact") from error
             if self._wandb:
                 self._wandb.log(json.loads(row))
+
+
+# ---- wandb and rtpt. Neither may end a run once it has started -------------------------------------------------------
+
+
+class Wandb:
+    """Mirrors a run. wandb's own environment variables choose the project, the entity and the mode."""
+
+    def __init__(self, run: Run) -> None:
+        try:
+            import wandb
+        except ImportError as error:
+            raise UserError("--wandb needs the wandb package: pip install wandb") from error
+        self.image = wandb.Image
+        self.teardown = wandb.teardown
+        self.failed = False
+        name = "/".join(run.folder.resolve().parts[-2 if run.folder.name.startswith("seed") else -1 :])
+        options: dict[str, Any] = {"id": run.id, "name": name, "dir": run.folder, "resume": "allow"}
+        options["settings"] = wandb.Settings(quiet=True)
+        with children_ignore_stop_signals():
+            wandb.setup()  # starts its helper process
+        try:
+            self.run = wandb.init(**options)
+        except wandb.Error as error:
+            warn(f"wandb could not connect ({first_line(error)}); logging offline, for `wandb sync`")
+            self.run = wandb.init(**options, mode="offline")
+        self.run.config.update(plain(run.config), allow_val_change=True)
+        self.run.define_metric("*", step_metric="it")  # wandb's own step would drop rows after a resume
+
+    def log(self, row: dict[str, Any]) -> None:
+        values = {f"{row['split']}/{key}": value for key, value in row.items() if key not in ("it", "split")}
+        self._try(lambda: self.run.log({"it": row["it"]} | values))
+
+    def log_picture(self, it: int, name: str, path: Path) -> None:
+        self._try(lambda: self.run.log({"it": it, f"vis/{name}": self.image(str(path))}))
+
+    def finish(self) -> None:
+        self._try(self.run.finish)
+        with suppress(Exception):  # left to wandb's exit hook, a dead helper would print a traceback
+            self.teardown()
+
+    def _try(self, call: Callable[[], object]) -> None:
+        try:
+            if not self.failed:
+                call()
+        except Exception as error:
+            self.failed = True
+            warn(f"wandb failed ({first_line(error)}); going on without it, and metrics.jsonl has every row")
+
+
+def process_title(initials: str, name: str, steps: int) -> Any:
+    """A started RTPT for the steps that remain; it cannot count from the middle of a run."""
+    try:
+        from rtpt import RTPT
+    except ImportError as error:
+        raise UserError("--rtpt needs the rtpt package: pip install rtpt") from error
+    title = RTPT(name_initials=initials, experiment_name=name, max_iterations=max(steps, 1))
+    title.start()
+    return title

@@ -1,6 +1,5 @@
 """The report of `--speed_test`. The script does the timing."""
 
-import io
 import json
 import resource
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from common.core.files import write_atomically
+from common.core.files import npy_bytes, write_atomically
 from common.core.ranks import rank, say
 
 
@@ -29,9 +28,7 @@ def report_speed(steps: list[list[tuple[str, float]]], batch_size: int, device: 
         ms = np.median([sum(ms for name, ms in step if name == phase) for step in steps])
         say(f"{'`-' if phase == phases[-1] else '|-'} {phase:9}{ms:10.2f} ms {ms / median:5.0%}")
     if rank() == 0:
-        buffer = io.BytesIO()
-        np.save(buffer, totals)
-        write_atomically(folder / "time.npy", buffer.getbuffer())
+        write_atomically(folder / "time.npy", npy_bytes(totals))
     figures = {"ms_per_step": median, "p10": p10, "p90": p90, "items_per_s": batch_size / median * 1e3}
     figures["peak_memory_mb"] = peak_memory_mb(device)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"

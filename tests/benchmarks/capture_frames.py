@@ -20,8 +20,8 @@ from common.formats.posed_photos import read_capture
 
 
 def enlarged(photo, zoom):
-    size = (zoom * photo.size[0], zoom * photo.size[1])
-    return photo._replace(source=np.array(Image.fromarray(read_rgb(photo.source)).resize(size)), size=size)
+    image = Image.fromarray(read_rgb(photo.source)).resize([zoom * side for side in photo.width_height])
+    return photo._replace(source=np.array(image), width_height=image.size)
 
 
 def main():

@@ -11,7 +11,7 @@ import torch
 import train_prior as prior
 from common.core.checkpoint import load_weights
 from common.core.config import load_config
-from common.data.cloud_points import fixed_points
+from common.data.cloud_sets import fixed_points
 from common.evaluation.cloud_metrics import between, chamfer
 
 if __name__ == "__main__":
@@ -21,8 +21,8 @@ if __name__ == "__main__":
     load_weights(model, folder / "model.pt", config)
     real = fixed_points(shapes, config.data.num_points, torch.device("cpu"), range(len(shapes)))
     told, free = (
-        between(chamfer, real, prior.generate(model, config, len(shapes), wishes)[0].clouds)
-        for wishes in (prior.conditions_of(shapes, config), None)
+        between(chamfer, real, prior.generate(model, config, len(shapes), asked)[0].clouds)
+        for asked in (prior.conditions_of(shapes, config), None)
     )
     for name, distances in (("conditioned", told), ("unconditioned", free)):
         same = sum(shapes[i].category == shape.category for i, shape in zip(distances.argmin(0), shapes, strict=True))

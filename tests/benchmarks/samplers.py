@@ -21,13 +21,13 @@ if __name__ == "__main__":
     config = load_config(prior.Config, folder / "config.yaml", ["model.sampler.batch_size=10"])
     model, shapes = prior.LION(config), prior.open_shapes(config.data)
     load_weights(model, folder / "model.pt", config)
-    judge = prior.Judge(
+    scorer = prior.SampleScorer(
         shapes["train"][:SHAPES], shapes["val"][:SHAPES], config.data.num_points, (), torch.device("cpu")
     )
     for method in (config.model.sampler.method, "ancestral"):
         config.model.sampler.method = method
         samples, report = prior.generate(model, config, SHAPES * DRAWS)
-        scores = [round(judge.score(clouds)["1nna"], 3) for clouds in samples.clouds.split(SHAPES)]
+        scores = [round(scorer.score(clouds)["1nna"], 3) for clouds in samples.clouds.split(SHAPES)]
         print(
             f"{method}: {report['evaluations']:.0f} evaluations, {report['sample_time']:.0f} s, 1-NNA {scores}",
             flush=True,

@@ -13,9 +13,8 @@ import torch
 import trimesh
 
 from common.core.cpu import tune_cpu
-from common.data.prepared import prepare
-from common.data.primitive_cache import fitting
-from common.data.splits import find_files
+from common.data.prepared import find_files, prepare
+from common.data.primitive_sets import fitting
 from common.evaluation.primitive_meshing import extract_surface
 from common.evaluation.primitive_pictures import render
 from common.formats import meshes, primx

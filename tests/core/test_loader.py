@@ -1,0 +1,37 @@
+"""Loader workers ignore SIGTERM, so every way out of a loop must end them."""
+
+import multiprocessing
+
+import pytest
+import torch
+
+from common.core.errors import UserError
+from common.core.loader import prefetch
+
+
+def fail_at_three(kind):
+    def make(index):
+        if index == 3:
+            raise kind("three")
+        return index
+
+    return make
+
+
+@pytest.mark.parametrize("kind", [UserError, ZeroDivisionError])
+def test_a_failure_ends_the_workers_while_its_traceback_lives(kind):
+    with pytest.raises(kind, match="three") as caught:
+        list(prefetch(fail_at_three(kind), range(99), 2, torch.device("cpu")))
+    assert caught.tb and not multiprocessing.active_children()
+
+
+def test_leaving_early_ends_the_workers():
+    items = prefetch(int, range(99), 2, torch.device("cpu"))
+    assert next(items) == 0 and multiprocessing.active_children()
+    del items
+    assert not multiprocessing.active_children()
+
+
+def test_the_workers_end_before_the_last_item_is_used():
+    items = prefetch(int, range(5), 2, torch.device("cpu"))
+    assert [next(items) for _ in range(5)] == [0, 1, 2, 3, 4] and not multiprocessing.active_children()

@@ -1,0 +1,277 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import train_nerf as nerf
+from common.core.config import load_config
+from common.core.loader import take
+from common.core.order import random_for, spread_items
+from common.data.demo_scenes import demo_capture
+from common.data.photos import Photos
+from common.evaluation import metrics
+from common.geometry import cameras
+from common.methods.spaces import fit_space
+from common.training.run import fingerprint, warn_of_other_data
+from tests.jobs import ROOT, Job
+
+KINDS = ["box", "frustum", "ball"]
+
+
+def capture(kind):
+    """Photos, with any colours, whose cameras and transparency call for a space of this kind."""
+    photos = demo_capture(12, 16).photos
+    if kind == "box":
+        alpha = np.pad(np.full((8, 8, 1), 255, np.uint8), ((4, 4), (4, 4), (0, 0)))
+        return [photo._replace(source=np.concatenate([photo.source, alpha], -1)) for photo in photos]
+    if kind == "frustum":
+        shifts = random_for(0).uniform(-1, 1, (12, 3)) * [1, 1, 0.1]
+        return [
+            photo._replace(camera_to_world=np.c_[np.eye(3), shift]) for photo, shift in zip(photos, shifts, strict=True)
+        ]
+    return photos
+
+
+def tiny(kind, *overrides, photos=None):
+    config = load_config(nerf.Config, ROOT / "tests/configs/nerf.yaml", overrides)
+    photos = Photos(photos or capture(kind))
+    torch.manual_seed(0)
+    model = nerf.Field(config.model, fit_space(photos, None))
+    assert model.space.kind == kind
+    return config, model, photos
+
+
+def train(config, model, photos, steps=12):
+    optimizer, scaler = nerf.make_optimizer(model, config.training), torch.amp.GradScaler("cpu", enabled=False)
+    for it in range(steps):
+        if it in config.training.refine_at:
+            nerf.refine(model, optimizer, photos, config, it)
+        batch = nerf.make_batch(photos, config, range(config.training.batch_size), it)
+        losses = nerf.train_step(model, optimizer, scaler, config, batch, it, lambda phase: None)
+    return losses
+
+
+def packed(rays=6, samples=40):
+    return torch.rand(samples), torch.randint(rays - 1, (samples,)).sort().values, rays  # the last ray has none
+
+
+def test_uniform_fog_follows_beer_lambert():
+    weights = nerf.blending_weights(torch.full((80,), 0.02), torch.tensor([0] * 50 + [2] * 30), rays=3)
+    assert [weights[:50].sum().item(), weights[50:].sum().item()] == pytest.approx(
+        [1 - math.exp(-1), 1 - math.exp(-0.6)]
+    )
+
+
+def test_packed_weights_and_distortion_against_a_loop_over_rays():
+    energy, ray, rays = packed()
+    depth, weights, pairs = torch.rand(40).cumsum(0), [], 0
+    for mine in (ray == r for r in range(rays)):
+        alpha = 1 - torch.exp(-energy[mine])
+        weights.append(alpha * torch.cat([torch.ones(1), 1 - alpha]).cumprod(0)[:-1])
+        pairs += (weights[-1].outer(weights[-1]) * (depth[mine] - depth[mine, None]).abs()).sum()
+    torch.testing.assert_close(nerf.blending_weights(energy, ray, rays), torch.cat(weights))
+    points = torch.tensor([0.6, 0, 0.8]).outer(depth)
+    torch.testing.assert_close(nerf.distortion(torch.cat(weights), points, ray, rays), pairs)
+
+
+def test_the_last_of_many_dense_rays_is_as_exact_as_the_first():
+    weights = nerf.blending_weights(torch.tensor([0.013, 50.0]).repeat(100_000), torch.arange(200_000) // 2, 100_000)
+    torch.testing.assert_close(weights[-2:], weights[:2])
+
+
+@pytest.mark.parametrize("samples", [0, 50])
+def test_the_hand_written_backward_agrees_with_autograd(samples):
+    table, vertices = torch.randn(30, 5, requires_grad=True), torch.randint(20, (samples, 8), dtype=torch.int32)
+    shares, upstream = torch.randn(samples, 8), torch.randn(samples, 5)
+    ours, plain = nerf.Interpolate.apply(table, vertices, shares), (table[vertices] * shares[..., None]).sum(1)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(values, table, upstream) for values in (ours, plain)))
+
+
+def test_the_cauchy_penalties_are_per_ray():
+    values = {"density": (0.3, 5), "specular": (0.7, 11)}
+    keys = [
+        f"training.{k}_regularization_{name}={x}"
+        for k, xs in values.items()
+        for name, x in zip(("weight", "scale"), xs, strict=True)
+    ]
+    config, model, photos = tiny("ball", *keys)
+    batch = nerf.make_batch(photos, config, range(192), 0)
+    out = model(batch)
+    out = out._replace(energy=torch.full_like(out.energy, 2), specular=torch.full_like(out.specular, -0.5))
+    losses = nerf.compute_loss(out, batch, config.training)
+    assert losses["density_penalty"].item() == pytest.approx(0.3 * math.log(1 + 5 * 4 / 2) * len(out.energy) / 192)
+    assert losses["specular_penalty"].item() == pytest.approx(0.7 * math.log(1 + 11 * 0.25 / 2))
+    assert losses.pop("loss").item() == pytest.approx(sum(losses.values()).item())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_knots_lie_on_their_rays_and_at_most_a_step_apart(kind):
+    _, model, photos = tiny(kind)
+    space, rays = model.space, nerf.rays_of(photos, np.arange(0, len(photos.bytes), 7))
+    origins, directions = space.localise(rays.origins, rays.directions)
+    knots = space.trace(origins, directions, 0.05, space.bounds)
+    assert 0.045 < knots.diff(dim=-1).norm(dim=0).max() < 0.0505
+    offsets = space.unwarp(knots[..., : knots.shape[-1] // 3]) - origins[..., None]
+    assert (torch.nn.functional.normalize(offsets, dim=0) - directions[..., None]).abs().max() < 1e-3
+    torch.testing.assert_close(space.warp(space.unwarp(knots[..., :3])), knots[..., :3], atol=1e-4, rtol=0)
+
+
+def test_a_box_of_fog_is_as_opaque_as_the_way_through_it_is_long():
+    _, model, _ = tiny("box", "model.min_weight=0", "model.samples_per_cell=50")
+    low, high = model.grid.box
+    ends = torch.stack([low - (high - low), high]).double()  # along the diagonal
+    origin, far = ((model.space.frame.inverse() @ torch.cat([end, torch.ones(1)]))[:3] for end in ends)
+    rays = nerf.Rays(origin[None], (far - origin)[None], torch.tensor([0.5]))
+    assert model.render(rays).opacity.item() == pytest.approx(
+        1 - math.exp(-nerf.FIRST_DENSITY * (high - low).norm()), rel=0.01
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_skipping_space_changes_nothing_and_dropping_samples_little(kind):
+    config, model, photos = tiny(
+        kind, "training.batch_size=1024", "model.resolution=48", "training.refine_at=[10,20,30]"
+    )
+    train(config, model, photos, steps=40)
+    model.grid.table.data[:, 0] += 0.5  # dense enough to hide something
+    usual = nerf.render_view(model, photos, 0, config).colour
+    assert (model.grid.cells.lookup == nerf.FAR).any()
+    model.grid.cells.lookup.clamp_(min=nerf.NEAR)
+    torch.testing.assert_close(nerf.render_view(model, photos, 0, config).colour, usual, atol=1e-6, rtol=0)
+    config.model.min_weight = 0
+    assert 0 < (nerf.render_view(model, photos, 0, config).colour - usual).abs().mean() < 0.01
+
+
+@pytest.mark.parametrize("factor", [1, 1.5, 2])
+def test_a_finer_grid_holds_the_same_linear_field(factor):
+    grid = tiny("box")[1].grid
+
+    def vertex_positions():
+        positions = torch.zeros(int(grid.cells.corners.max()) + 1, 3)
+        positions[grid.cells.corners] = grid.placement[:3] + grid.width * (grid.coordinates[:, None] + nerf.CORNERS)
+        return positions
+
+    before, width = vertex_positions(), grid.width
+    inner = torch.cartesian_prod(*[torch.arange(math.ceil(4 * factor), int(7 * factor), dtype=torch.int32)] * 3)
+    carry = grid.rebuild(inner, factor)
+    assert len(grid.coordinates) == len(inner) and grid.width == pytest.approx(width / factor)
+    torch.testing.assert_close(carry(before), vertex_positions())
+
+
+def test_refining_keeps_to_the_budget_by_staying_coarser():
+    widths, overrides = [], ("model.resolution=48", "training.survey_rays=20000")
+    for budget in (10**6, 4000):
+        config, model, photos = tiny("ball", *overrides, f"model.max_cells={budget}")
+        train(config, model, photos)
+        widths.append(model.coarseness())
+    assert len(model.grid.coordinates) < 1.2 * 4000 and widths[0] == pytest.approx(1) and widths[1] > 1.1 * widths[0]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_huge_far_and_turned_scene_trains_the_same(kind):
+    turn = torch.linalg.matrix_exp(torch.tensor([[0, 1, 2], [-1, 0, 3], [-2, -3, 0.0]]).double()).numpy()
+    moved = [
+        p._replace(camera_to_world=turn @ (p.camera_to_world * [1, 1, 1, 1000] + [0, 0, 0, 5e8])) for p in capture(kind)
+    ]
+    assert train(*tiny(kind, photos=moved)) == pytest.approx(train(*tiny(kind)), rel=1e-2)
+
+
+def test_depths_from_the_files_set_the_near_plane():
+    photos, wall = capture("frustum"), np.c_[random_for(0).uniform(-9, 9, (500, 2)), np.full(500, 20)]
+    for space in (
+        fit_space(Photos(photos), wall),
+        fit_space(Photos([p._replace(bounds=(20, 30)) for p in photos]), None),
+    ):
+        assert space.near * space.unit() == pytest.approx(16, rel=0.01)
+
+
+def test_cameras_that_look_outwards_get_a_ball_around_them():
+    position = torch.nn.functional.normalize(torch.randn(9, 3) * torch.tensor([1, 1, 0.1])).double() + 7
+    poses = cameras.invert(cameras.look_at(position, 2 * position - 7, torch.tensor([0, 0, 1.0]).double())).numpy()
+    photos = [p._replace(camera_to_world=pose[:3]) for p, pose in zip(capture("ball"), poses, strict=False)]
+    space = fit_space(Photos(photos), None)
+    assert space.kind == "ball" and (space.frame @ torch.tensor([7, 7, 7, 1.0]).double())[:3].norm() < 0.5
+
+
+def test_masked_pixels_are_neither_trained_on_nor_scored(tmp_path):
+    Image.fromarray(np.tile(np.arange(16) >= 6, (16, 1))).save(tmp_path / "mask.png")
+    results = []
+    for hidden in (0, 255):
+        photos = [photo._replace(mask=tmp_path / "mask.png") for photo in capture("ball")]
+        for photo in photos:
+            photo.source[:, :6] = hidden
+        config, model, photos = tiny("ball", photos=photos)
+        results.append(train(config, model, photos) | nerf.evaluate(model, photos, torch.zeros(3), config, 2, True))
+    assert results[0] == results[1]
+    image, truth = nerf.render_view(model, photos, 0, config).colour, torch.from_numpy(photos.photos[0].source) / 255
+    expected = metrics.psnr((image - truth)[:, 6:].square().mean()).item()
+    assert nerf.evaluate(model, photos, torch.zeros(3), config, 1, True)["psnr"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_micro_batches_and_ranks_see_the_same_rays_and_give_the_same_step():
+    config, _, photos = tiny("ball")
+    whole, part = (nerf.make_batch(photos, config, slots, 7) for slots in (range(192), range(64, 128)))
+    torch.testing.assert_close(take(whole, slice(64, 128)), part, atol=0, rtol=0)
+    assert train(*tiny("ball", "training.micro_batch_size=50"), 3) == pytest.approx(train(*tiny("ball"), 3), rel=1e-3)
+
+
+def test_rays_that_all_miss_still_give_a_step():
+    config, model, photos = tiny("box")
+    batch = nerf.make_batch(photos, config, range(192), 0)
+    batch = batch._replace(rays=batch.rays._replace(directions=-batch.rays.directions))
+    optimizer, scaler = nerf.make_optimizer(model, config.training), torch.amp.GradScaler("cpu", enabled=False)
+    assert nerf.train_step(model, optimizer, scaler, config, batch, 1, lambda phase: None)["grad_norm"] == 0
+
+
+@pytest.mark.parametrize("total", [1, 2, 30, 1024, 9973])
+def test_each_epoch_holds_every_pixel_once(total):
+    stream = spread_items(10**12 * total, 2 * total, 0, total)
+    assert sorted(stream[:total]) == sorted(stream[total:]) == list(range(total))
+    assert spread_items(10**12 * total + total // 2, total, 0, total).tolist() == stream[total // 2 :][:total].tolist()
+
+
+def test_the_demo_scene_is_learnt_and_filmed(tmp_path):
+    job = Job("nerf", tmp_path / "run")
+    job.run(
+        "training.max_it=150",
+        "training.decay_it=300",
+        "training.batch_size=1024",
+        "training.refine_at=[40,80]",
+        "training.validate_every=0",
+        "training.visualize_every=0",
+    )
+    scores = job.scores("--full-scale", "--render")
+    assert scores["psnr"] > scores["psnr_mean_colour"] + 5 and scores["ssim"] > 0.7
+    names = sorted(path.name for path in (job.folder / "render").iterdir())
+    assert names == [*(f"{i:03d}_{8 * i:04d}.png" for i in range(5)), "path.gif"]
+    assert Image.open(job.folder / "render/path.gif").n_frames == 48
+
+
+def test_an_empty_field_is_exactly_right_on_clear_photos_in_any_space():
+    clear = [photo._replace(source=np.zeros((16, 16, 4), np.uint8)) for photo in capture("frustum")]
+    config, model, photos = tiny("frustum", photos=clear)
+    model.grid.table.data[:, 0] = -10
+    assert nerf.evaluate(model, photos, torch.zeros(3), config, 1, True)["mse"] == 0
+
+
+def test_weights_of_another_scene_and_views_that_were_trained_on_are_pointed_out(capsys):
+    mine, other = (Photos(capture(kind)).identities() for kind in ("ball", "frustum"))
+    messages = []
+    for train_set, held_out in ((mine[2:], mine[:2]), (other[2:], other[:2]), (mine[3:], mine[1:3])):
+        warn_of_other_data(fingerprint(mine[2:]), train_set, held_out)
+        messages.append(capsys.readouterr().err)
+    assert messages[0] == "" and "other data" in messages[1] and "1 of the 2 held-out" in messages[2]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_gpu_renders_what_the_cpu_does(kind):
+    config, model, photos = tiny(kind, "training.mixed_prec=false")
+    train(config, model, photos)
+    on_gpu = nerf.Field(config.model, fit_space(photos, None).cuda())
+    on_gpu.load_state_dict(model.state_dict())
+    images = [nerf.render_view(field, photos, 0, config).colour.cpu() for field in (model, on_gpu)]
+    torch.testing.assert_close(*images, atol=5e-3, rtol=0)
