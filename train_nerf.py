@@ -45,22 +45,36 @@ from torch.optim import Optimizer
 
 from common.core import ranks, signals
 from common.core.checkpoint import load_weights
-from common.core.config import CONFIGS, Count, Fraction, Free, Positive, Weight, Whole, load_config, split_overrides
+from common.core.config import (
+    CONFIGS,
+    Count,
+    Fraction,
+    Free,
+    Positive,
+    Unscored,
+    Weight,
+    Whole,
+    load_config,
+    split_overrides,
+)
 from common.core.config_help import describe_config, list_keys
 from common.core.cpu import tune_cpu
 from common.core.errors import require, run_main
 from common.core.files import file_name
 from common.core.loader import micro_batches, prefetch, to_device, until_stopped
 from common.core.order import evenly_spaced, random_for, seed_from, spread_items
+from common.core.progress import progress
 from common.core.released import keep_released_names
 from common.data.demo_scenes import demo_capture
 from common.data.photos import Photos, Views
 from common.evaluation import metrics, pictures
 from common.formats import posed_photos
 from common.geometry.voxels import CORNERS, dilate, flat_index, pick, trilinear
-from common.methods.spaces import Space, film_views, fit_space
+from common.methods.spaces import Space, film_views, fit_space, warn_of_strays
+from common.training.feeding import feed
 from common.training.log import Log, describe_model, json_row
-from common.training.run import Run, run_folder, warn_of_other_data
+from common.training.provenance import warn_of_changed_contents, warn_of_other_data
+from common.training.run import Run, run_folder
 from common.training.speed import report_speed
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
@@ -68,7 +82,9 @@ from common.training.speed import report_speed
 
 @dataclass
 class DataConfig:
-    format: Free[Literal["auto", "transforms", "colmap", "llff", "demo"]] = "auto"  # auto takes what the folder holds
+    format: Unscored[Literal["auto", "transforms", "colmap", "llff", "demo"]] = (
+        "auto"  # auto takes what the folder holds
+    )
     path: Free[str | None] = None  # the data's folder; DATAPATH overrides it
     colmap_path: Free[str | None] = None  # the sparse model, if the folder holds several; relative to the folder
     downscale: Positive = 1.0  # divides the size of the largest images present
@@ -172,6 +188,8 @@ def open_photos(data: DataConfig, split: str) -> tuple[Photos, Photos, Space]:
     splits = posed_photos.split_photos(capture)
     train_set = Photos(splits["train"], data.downscale)
     held_out = Photos(splits[split], data.downscale)
+    require(train_set.usable is None or train_set.usable.any(), "the masks leave no pixel to train on")
+    warn_of_strays(Views(capture.photos))
     space = fit_space(train_set, capture.points)
     sizes = ", ".join(f"{width}x{height}" for width, height in np.unique(train_set.widths_heights, axis=0)[:4])
     counts = ", ".join(f"{len(photos)} {name}" for name, photos in splits.items())
@@ -663,7 +681,7 @@ def evaluate(
     model: Field, photos: Photos, mean_colour: Tensor, config: Config, max_eval: int | None, full_scale: bool
 ) -> dict[str, float]:
     """Means over the views, which the ranks share."""
-    views = until_stopped(iter(ranks.my_share(evenly_spaced(len(photos), max_eval))))
+    views = until_stopped(progress(ranks.my_share(evenly_spaced(len(photos), max_eval)), "evaluating"))
     rows = [score_view(model, photos, view, mean_colour, config, full_scale) for view in views]
     return ranks.mean_across_ranks(rows)
 
@@ -691,17 +709,19 @@ def export_renders(
     model: Field, train_set: Photos, photos: Photos, config: Config, limit: int | None, folder: Path
 ) -> None:
     """The test views, and a film of colour beside depth: an orbit, or a spiral if the photos face one way."""
-    for view in ranks.my_share(evenly_spaced(len(photos), limit)):
+    for view in progress(ranks.my_share(evenly_spaced(len(photos), limit)), "test views"):
         image = pictures.to_pillow(render_view(model, photos, view, config).colour)
         name = file_name(Path(photos.photos[view].name).stem)
-        pictures.save_picture(folder / f"{view:03d}_{name}.png", image)
+        pictures.save_picture(pictures.beside_other_sizes(folder / f"{view:03d}_{name}.png", image), image)
     if ranks.rank() == 0:
         film = film_views(train_set, model.space, config.data.downscale)
-        frames = [render_view(model, film, view, config) for view in range(len(film))]
+        frames = [render_view(model, film, view, config) for view in progress(range(len(film)), "film")]
         depths = pictures.heat_map(torch.stack([frame.nearness for frame in frames]))  # on one scale
         rows = [[("render", frame.colour), ("depth", depth)] for frame, depth in zip(frames, depths, strict=True)]
-        pictures.save_animation(folder / "path.gif", [pictures.grid([row]) for row in rows])
-    ranks.say(f"wrote the test views and path.gif to {folder}")
+        sheets = [pictures.grid([row]) for row in rows]
+        file = pictures.beside_other_sizes(folder / "path.gif", sheets[0])
+        pictures.save_animation(file, sheets)
+        print(f"wrote the test views and {file.name} to {folder}", flush=True)
 
 
 # ---- Training --------------------------------------------------------------------------------------------------------
@@ -766,7 +786,7 @@ def init_ddp() -> torch.device:
 def wrap_model(model: nn.Module, training: TrainingConfig, device: torch.device) -> Any:
     """The model as training calls it. Evaluation and checkpoints use the bare one."""
     if ranks.world_size() > 1:
-        model = DistributedDataParallel(model, broadcast_buffers=False)
+        model = DistributedDataParallel(model, **ranks.KEEP_BUFFERS)
         if device.type == "cpu":  # so that a resumed run gives the same bits
             model.register_comm_hook(None, ranks.mean_in_rank_order)
     return torch.compile(model) if training.compile else model
@@ -853,6 +873,7 @@ def use_checkpoint(
     """--render and --eval-only."""
     stored = load_weights(model, args.checkpoint or folder / "model.pt", config, partial=args.partial)
     warn_of_other_data(stored["data_files"], train_set.identities(), held_out.identities())
+    warn_of_changed_contents(stored, train_set.contents())
     if args.render:
         export_renders(model, train_set, held_out, config, args.max_eval, folder / "render")
     if args.eval_only:
@@ -871,7 +892,8 @@ def main() -> None:
     training = config.training
     split = "test" if args.test or args.render else "val"
     omit_seed_folder = args.checkpoint and args.render  # seedN/ is for a run, and this only exports given weights
-    folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed)
+    needs_run = (args.eval_only or args.render) and not args.checkpoint
+    folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed, needs_run)
     device = init_ddp()
     train_set, held_out, space = open_photos(config.data, split)
     torch.manual_seed(seed_from(config.seed, "weights"))
@@ -898,7 +920,9 @@ def main() -> None:
     files = train_set.identities()
 
     # If the folder holds a run, this restores its model, optimizer and scaler.
-    run = Run(folder, Path(__file__).stem, config, files, model=model, optimizer=optimizer, scaler=scaler)
+    parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
+    run = Run(folder, Path(__file__).stem, config, files, data_contents=train_set.contents(), **parts)
+    run.score_on(held_out.identities(), len(held_out), full_scale=args.full_scale)
     if args.checkpoint and not run.resumed:
         run.trained_on = load_weights(model, args.checkpoint, config, partial=args.partial)["data_files"]
     warn_of_other_data(run.trained_on, files, held_out.identities())
@@ -907,10 +931,11 @@ def main() -> None:
     log = Log(run, end)
     has_finished = start == end and log.has_scores(split) and log.has_pictures()
     if has_finished and not (args.evalnow or args.visnow):
+        run.check_last_steps()
         ranks.say(f"{folder} has finished; raise training.max_it or --exit-after to go on, or add --eval-only")
         return
     step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
-    batches = prefetch(batch_at, range(start, end), training.num_workers, device)
+    batches = feed(run, batch_at, end, device)  # if the data fails, this saves and raises
     log.begin(args.wandb, args.rtpt)
     signals.catch_stop_signals()
 

@@ -57,13 +57,15 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from common.core import ranks, signals
-from common.core.checkpoint import load_weights, peek
+from common.core.bad_records import read_or_replace
+from common.core.checkpoint import load_weights, peek, read_on_first_rank
 from common.core.config import (
     CONFIGS,
     Count,
     Fraction,
     Free,
     Positive,
+    Unscored,
     Weight,
     Whole,
     load_config,
@@ -74,6 +76,7 @@ from common.core.cpu import tune_cpu
 from common.core.errors import require, run_main
 from common.core.loader import micro_batches, prefetch, to_device, until_stopped
 from common.core.order import evenly_spaced, item_at, random_for, random_subset, seed_from
+from common.core.progress import progress
 from common.core.released import keep_released_names
 from common.data.cloud_sets import Cloud, built_in_clouds, draw_points, folder_clouds, measure, rescaled
 from common.data.prepared import check_splits
@@ -87,7 +90,9 @@ from common.methods.conditions import ByVoxels, complete, kind_of, read_conditio
 from common.methods.penalty import weight_penalty
 from common.nn.ode import solve_to_zero
 from common.nn.optimizers import Adamax, Muon
+from common.training.feeding import feed
 from common.training.log import Log, describe_model, json_row
+from common.training.provenance import shape_names, warn_of_trained_shapes
 from common.training.run import Run, run_folder
 from common.training.speed import report_speed
 
@@ -102,7 +107,7 @@ class DataConfig:
     categories: tuple[str, ...] = ()  # folders' names, or ShapeNet's for them; none means all
     num_points: Free[Count] = 2048  # drawn afresh from a cloud at each use
     rescale: bool = False  # centre each shape and make its longest side 1, for files of unrelated sizes
-    up: Free[Literal["x", "y", "z"]] = "y"  # in pictures
+    up: Unscored[Literal["x", "y", "z"]] = "y"  # in pictures
     eval_shapes: Free[Count] = 1000  # that evaluation takes at most, unless --full-scale
     demo_shapes: Count = 512  # demo: how many to train on
 
@@ -152,7 +157,7 @@ class SamplerConfig:
     tolerance: Free[Positive] = 1e-3  # ode
     temperature: Free[Weight] = 1.0  # scales all the noise that a sampler draws
     guidance: Free[Weight] = 1.0  # classifier-free: 0 ignores the condition, and above 1 exaggerates it
-    batch_size: Free[Count] = 32  # samples in one pass of one rank
+    batch_size: Unscored[Count] = 32  # samples in one pass of one rank
 
 
 @dataclass
@@ -211,6 +216,7 @@ class TrainingConfig:
     mixed_prec: bool = True  # bf16 on a GPU, or fp16 if it lacks that; nothing on a CPU
     compile: bool = False  # torch.compile the model for training
     num_workers: Whole = 4  # loader processes of each rank
+    max_bad_records: Whole = 0  # damaged records that one job may skip; others stand in for them
     print_every: Whole = 100  # updates between log lines; for this and the next four, 0 means not periodically
     validate_every: Whole = 25_000
     visualize_every: Whole = 25_000
@@ -341,16 +347,21 @@ def add_noise(points: Tensor, config: Config, rngs: Sequence[np.random.Generator
 
 def make_batch(clouds: Sequence[Cloud], config: Config, slots: range, it: int) -> Batch:
     """One rank's part of batch `it`. Each shape depends only on the seed and its place in the stream."""
-    first = it * config.training.batch_size
-    chosen = [clouds[item_at(first + slot, config.seed, (len(clouds),))] for slot in slots]
+
+    def read(index: int, rng: np.random.Generator) -> tuple[Tensor, Any]:
+        return draw_tokens(clouds[index], config, rng), conditions_of([clouds[index]], config)
+
     rngs = [random_for(config.seed, "train", it, slot) for slot in slots]
-    points = [draw_tokens(cloud, config, rng) for cloud, rng in zip(chosen, rngs, strict=True)]
+    examples = []
+    for slot, rng in zip(slots, rngs, strict=True):
+        index = item_at(it * config.training.batch_size + slot, config.seed, (len(clouds),))
+        examples.append(read_or_replace(partial(read, rng=rng), index, len(clouds)))
+    points, conditions = zip(*examples, strict=True)
     batch = add_noise(torch.cat(points), config, rngs, it)
-    condition = conditions_of(chosen, config)
-    if condition is not None:
-        is_kept = torch.tensor([rng.random() >= config.training.condition_drop for rng in rngs])
-        condition *= is_kept[:, None]
-    return batch._replace(condition=condition)
+    if config.model.prior.condition == "none":
+        return batch
+    is_kept = torch.tensor([rng.random() >= config.training.condition_drop for rng in rngs])
+    return batch._replace(condition=torch.cat(conditions) * is_kept[:, None])
 
 
 # ---- Networks --------------------------------------------------------------------------------------------------------
@@ -961,7 +972,7 @@ def generate(
     began = time.perf_counter()
     firsts = range(0, count, config.model.sampler.batch_size)
     mine = {}
-    for first in until_stopped(iter(ranks.my_share(firsts))):
+    for first in until_stopped(progress(ranks.my_share(firsts), "sampling batches")):
         mine[first] = to_device(sample_batch(model, config, first, count, conditions), torch.device("cpu"))
     if signals.stop_requested():
         return None
@@ -970,7 +981,8 @@ def generate(
     batches = [by_first[first] for first in firsts]
     samples = Samples(*(torch.cat(parts)[:count] for parts in zip(*batches, strict=True)))
     report = {"evaluations": samples.evaluations.mean().item(), "sample_time": time.perf_counter() - began}
-    for name, latents in (("global", samples.global_latent), ("points", samples.points[..., :3])):
+    points = samples.points if model.priors.of_primitives else samples.points[..., :3]  # a cloud's positions
+    for name, latents in (("global", samples.global_latent), ("points", points)):
         report[f"{name}_mean"] = latents.mean().item()
         report[f"{name}_variance"] = latents.var(correction=0).item()
     return samples, report
@@ -1016,7 +1028,7 @@ def evaluate(
     full_scale: bool,
 ) -> dict[str, float]:
     """Reconstruction and, in stage two, the scores of as many samples as there are held-out shapes."""
-    mine = until_stopped(iter(ranks.my_share(held_out)))
+    mine = until_stopped(progress(ranks.my_share(held_out), "evaluating"))
     losses = ranks.mean_across_ranks([score_cloud(model, cloud, config, stage, full_scale) for cloud in mine])
     if stage == 1 or not held_out:
         return losses
@@ -1097,7 +1109,8 @@ def export_samples(
     require(is_finite, "some samples are not finite; lower model.sampler.temperature")
     if ranks.rank() == 0:
         if isinstance(model, PrimitiveDiffusion):
-            primitive_latents.write_meshes(folder, map(model.primitives, samples.global_latent, samples.points))
+            shapes = map(model.primitives, samples.global_latent, samples.points)
+            primitive_latents.write_meshes(folder, progress(shapes, "meshing", count))
         else:
             write_samples(folder, samples.clouds.numpy())
         pictures.save_picture(folder / "samples.png", draw_samples(model, samples, conditions, config, latents=False))
@@ -1180,7 +1193,7 @@ def init_ddp() -> torch.device:
 def wrap_model(model: nn.Module, training: TrainingConfig, device: torch.device) -> Any:
     """The model as training calls it. Evaluation and checkpoints use the bare one."""
     if ranks.world_size() > 1:
-        model = DistributedDataParallel(model, broadcast_buffers=False)
+        model = DistributedDataParallel(model, **ranks.KEEP_BUFFERS)
         if device.type == "cpu":  # so that a resumed run gives the same bits
             model.register_comm_hook(None, ranks.mean_in_rank_order)
     return torch.compile(model) if training.compile else model
@@ -1289,7 +1302,7 @@ def build(config: Config, args: argparse.Namespace, folder: Path, device: torch.
     path = args.checkpoint if args.checkpoint and not resumes else folder / "model.pt"
     earlier = {}
     if (config.model.vae_checkpoint or config.model.prior.condition != "none") and not args.speed_test:
-        earlier = ranks.on_first_rank(partial(peek, path))
+        earlier = read_on_first_rank(partial(peek, path))
 
     vae = PrimitiveVAE(config.model, earlier).to(device) if config.model.vae_checkpoint else None
     shapes = {}
@@ -1318,6 +1331,14 @@ def prepare_scoring(
     return scored, cache(make)
 
 
+def score_settings(config: Config, args: argparse.Namespace) -> dict[str, Any]:
+    """What the scores that select model_best.pt depend on, besides the Free keys."""
+    training = config.training
+    loss_weights = training.global_kl_weight, training.points_kl_weight, training.outline_weight
+    noise = config.seed, training.eval_draws, training.points_log_noise
+    return {"full_scale": args.full_scale, "loss_weights": loss_weights, "noise": noise}
+
+
 def use_checkpoint(
     model: LatentDiffusion, shapes: dict[str, list[Cloud]], config: Config, args: argparse.Namespace, folder: Path
 ) -> None:
@@ -1337,6 +1358,7 @@ def use_checkpoint(
     if args.eval_only:
         split = "test" if args.test else "val"
         check_splits(shapes, "shapes", config.data.path, needed=split)
+        warn_of_trained_shapes(stored, shapes["train"], shapes[split])
         scored, scorer = prepare_scoring(shapes, config, args, model.scale.device)
         scores = evaluate(model, scored, scorer, config, stage, args.full_scale)
         ranks.say(json_row(stored["it"], stored["t"], split, scores))
@@ -1369,7 +1391,7 @@ def begin_or_resume(run: Run, model: LatentDiffusion, train_set: list[Cloud], ar
 def follow_stage(run: Run, stage: int) -> None:
     """Tell the run which score selects model_best.pt in this stage, and which rate to blame if it diverges next.
 
-    Stage two's first evaluation replaces stage one's best.
+    Stage two's first evaluation takes that name, and stage one's best is kept under another.
     """
     training = run.config.training
     run.metric = training.vae_selection_metric if stage == 1 else training.model_selection_metric
@@ -1386,7 +1408,8 @@ def main() -> None:
     training = config.training
     split = "test" if args.test else "val"
     omit_seed_folder = args.checkpoint and args.sample  # seedN/ is for a run, and this only exports given weights
-    folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed)
+    needs_run = (args.eval_only or args.sample) and not args.checkpoint
+    folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed, needs_run)
     device = init_ddp()
     model, shapes = build(config, args, folder, device)
     describe_model(model, args.print_model)
@@ -1411,18 +1434,22 @@ def main() -> None:
 
     # If the folder holds a run, this restores its model, optimizer and scaler.
     files = [cloud.identity for cloud in train_set]
-    run = Run(folder, Path(__file__).stem, config, files, model=model, optimizer=optimizer, scaler=scaler)
+    parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
+    run = Run(folder, Path(__file__).stem, config, files, cache(partial(shape_names, train_set)), **parts)
     begin_or_resume(run, model, train_set, args)
+    warn_of_trained_shapes(run.provenance, train_set, shapes[split])
     scored, scorer = prepare_scoring(shapes, config, args, device)
+    run.score_on([cloud.identity for cloud in shapes[split]], len(shapes[split]), **score_settings(config, args))
     start = run.it
     end = max(start, training.max_it if args.exit_after is None else args.exit_after)
     log = Log(run, end)
     has_finished = start == end and log.has_scores(split) and log.has_pictures()
     if has_finished and not (args.evalnow or args.visnow):
+        run.check_last_steps()
         ranks.say(f"{folder} has finished; raise training.max_it or --exit-after to go on, or add --eval-only")
         return
     step = stage_step(model, optimizer, scaler, config, stage_of(start, training))
-    batches = prefetch(batch_at, range(start, end), training.num_workers, device)
+    batches = feed(run, batch_at, end, device, training.max_bad_records)  # if the data fails, this saves and raises
     log.begin(args.wandb, args.rtpt)
     signals.catch_stop_signals()
 

@@ -30,7 +30,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -51,6 +51,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import default_collate
 
 from common.core import ranks, signals
+from common.core.bad_records import read_or_replace, readable
 from common.core.checkpoint import check_format, load_state, load_weights, read_torch_file
 from common.core.config import (
     CONFIGS,
@@ -58,6 +59,7 @@ from common.core.config import (
     Fraction,
     Free,
     Positive,
+    Unscored,
     Weight,
     Whole,
     convert,
@@ -70,6 +72,7 @@ from common.core.errors import UserError, printable, require, run_main
 from common.core.files import file_name
 from common.core.loader import micro_batches, prefetch, take, to_device, until_stopped
 from common.core.order import item_at, random_for, seed_from
+from common.core.progress import progress
 from common.core.released import keep_released_names
 from common.data.capture_sets import Captures, find_captures
 from common.data.demo_scenes import demo_scenes
@@ -90,7 +93,8 @@ from common.nn.block_diagonal import along_diagonal, transform
 from common.nn.layers import Dropout, RMSNorm
 from common.nn.optimizers import Muon
 from common.nn.unet import UNet
-from common.training.log import Log, describe_model, format_scores, json_row, progress
+from common.training.feeding import feed
+from common.training.log import Log, describe_model, format_scores, json_row
 from common.training.run import Run, run_folder
 from common.training.speed import report_speed
 
@@ -115,9 +119,9 @@ class DataConfig:
     eval_index: Free[str | None] = None  # re10k: pixelSplat's file of evaluation frames
     max_side: Free[Count] = 512  # captures: larger photos are reduced to this
     hold_out_every: Free[Whole] = 8  # captures: these photos, from the first by name, are targets and never inputs
-    crop_size: Free[Count] = 64  # captures: side of a training target
-    occluders: Free[Fraction] = 0.3  # captures: the share of training crops that get cut-outs placed before them
-    film_frames: Free[Whole] = 120  # captures: --render's film, at 30 frames a second; 0 leaves it out
+    crop_size: Unscored[Count] = 64  # captures: side of a training target
+    occluders: Unscored[Fraction] = 0.3  # captures: the share of training crops that get cut-outs placed before them
+    film_frames: Unscored[Whole] = 120  # captures: --render's film, at 30 frames a second; 0 leaves it out
     colmap_path: Free[str | None] = None  # captures: the sparse model, if a folder holds several; relative to it
 
 
@@ -172,6 +176,7 @@ class TrainingConfig:
     mixed_prec: bool = True  # bf16 on a GPU, or fp16 if it lacks that; nothing on a CPU
     compile: bool = False  # torch.compile the model for training
     num_workers: Whole = 4  # loader processes of each rank
+    max_bad_records: Whole = 0  # damaged records that one job may skip; others stand in for them
     print_every: Whole = 100  # updates between log lines; for this and the next four, 0 means not periodically
     validate_every: Whole = 10_000
     visualize_every: Whole = 10_000
@@ -195,6 +200,7 @@ class Config:
         args = self.model.args
         training = self.training
         require(args.dim % args.heads == 0, "model.args.dim must be a multiple of model.args.heads")
+        require(data.downsample <= 16, "data.downsample must be at most 16: it is the power of 2 that divides a side")
         require(args.conv_dim >= 8, "model.args.conv_dim must be at least 8")
         is_cascade = self.model.model_type == "cascade"
         pairing = "data.dataset=captures and model.model_type=cascade go together, as in configs/srt_captures_cpu.yaml"
@@ -247,7 +253,8 @@ def open_scenes(data: DataConfig, split: str, needed: bool = True) -> Scenes:
     if data.dataset == "demo":
         require(data.path is None, f"data.dataset is demo, which reads no files, yet the data path is {data.path}")
         return demo_scenes(split, data.demo_scenes, data.num_input_views + data.num_target_views, data.image_size)
-    scenes = read_dataset(data.dataset, data.path, split, data.image_size, data.kubric_basis, data.eval_index)
+    options = data.image_size, data.kubric_basis, data.eval_index, data.num_input_views
+    scenes = read_dataset(data.dataset, data.path, split, *options)
     require(len(scenes) or not needed, f"{data.path} has no {split} scenes")
     return scenes
 
@@ -262,22 +269,29 @@ def pick_views(scenes: Scenes, data: DataConfig, index: int, rng: np.random.Gene
     if data.dataset == "re10k":  # a video, in which the targets lie between the inputs
         if scene.eval_views is None:
             order = re10k.pick_frames(count, num_inputs, data.num_target_views, data.frame_gap, rng)
+        num_views = len(order)  # an evaluation index has its own number of targets
         scene = re10k.with_unit_baseline(scene, order[0], order[:num_inputs][-1])
     wanted = f"data.num_input_views + data.num_target_views is {num_views}"
     require(num_views <= len(order), f"scene {scene.name} has {len(order)} views, but {wanted}")
 
     images, inputs = scene.load(order[:num_inputs])
     images, inputs = cameras.subsample(images, inputs, step=2**data.downsample)
+    require(images.numel(), f"data.downsample={data.downsample} leaves no pixel of the images of scene {scene.name}")
     target_images, targets = scene.load(order[num_inputs:num_views])
     target_extras = scene.load_extras(order[num_inputs:num_views], target_images.shape[1:3])
     return Views(scene.name, images, inputs, target_images, targets, target_extras)
+
+
+def fixed_views(scenes: Scenes, indices: Sequence[int], config: Config, workers: int = 0) -> Iterator[Views]:
+    """The evaluation views of some scenes, without those that the run may skip."""
+    return readable(partial(pick_views, scenes, config.data), indices, config.training.max_bad_records, workers)
 
 
 def sample_queries(views: Views, num_points: int, size: int, rng: np.random.Generator) -> Batch:
     """Different squares of size x size pixels from each target view. The result has no B yet."""
     count, height, width, _ = views.target_images.shape
     require(min(height, width) >= size, f"scene {views.name} has images smaller than model.args.patch_size")
-    corners, colours = patches.sample(views.target_images, num_points // (count * size**2), size, rng)
+    corners, colours = patches.sample(views.target_images, max(num_points // (count * size**2), 1), size, rng)
     extras = {name: patches.gather(values, corners, size) for name, values in views.target_extras.items()}
     return Batch(views.images, views.inputs, views.targets, corners, colours, extras)
 
@@ -292,7 +306,7 @@ def make_batch(scenes: Scenes | Captures, config: Config, slots: range, it: int)
         position = it * config.training.batch_size + slot
         rng = random_for(config.seed, "train", position)
         index = item_at(position, config.seed, scenes.file_sizes)
-        views = pick_views(scenes, config.data, index, rng)
+        views = read_or_replace(partial(pick_views, scenes, config.data, rng=rng), index, len(scenes))
         examples.append(sample_queries(views, config.data.num_points, config.model.query_size, rng))
         sizes[views.images.shape, views.target_images.shape] = views.name
     require(len(sizes) == 1, f"the images of scenes {' and '.join(sizes.values())} differ in size")
@@ -1102,8 +1116,7 @@ def evaluate(
     if isinstance(scenes, Captures):
         return evaluate_captures(model, scenes, config, max_eval, verbose)
     indices = ranks.my_share(scenes.chosen(max_eval))
-    read = partial(pick_views, scenes, config.data)
-    loaded = prefetch(read, indices, config.training.num_workers, torch.device("cpu"))
+    loaded = progress(fixed_views(scenes, indices, config, config.training.num_workers), "evaluating", len(indices))
     rows = [score_scene(model, views, config, device, full_scale) for views in until_stopped(loaded)]
     return ranks.mean_across_ranks(rows)
 
@@ -1121,8 +1134,8 @@ def visualize(
     if isinstance(scenes, Captures):
         return visualize_captures(model, scenes, config, max_eval)
     rows = []
-    for index in until_stopped(iter(scenes.chosen(min(max_eval or 4, 4)))):
-        views = to_device(pick_views(scenes, config.data, index), device)
+    for views in until_stopped(fixed_views(scenes, scenes.chosen(min(max_eval or 4, 4)), config)):
+        views = to_device(views, device)
         predictions = render(model, views, take(views.targets, slice(2)), config)
         row = labelled_inputs(views)
         for truth, predicted in zip(views.target_images[:2], predictions, strict=True):
@@ -1147,12 +1160,14 @@ def export_renders(
     if isinstance(scenes, Captures):
         export_films(model, scenes, config, count, folder)
         return
-    for number, index in ranks.my_share(list(enumerate(scenes.chosen(count or 4)))):
-        views = pick_views(scenes, config.data, index)
+    for number, index in progress(ranks.my_share(list(enumerate(scenes.chosen(count or 4)))), "rendering"):
+        views = next(fixed_views(scenes, [index], config), None)
+        if views is None:
+            continue
         targets = animation_cameras(views, is_video=config.data.dataset == "re10k")
         frames = render(model, to_device(views, device), to_device(targets, device), config)
         sheets = [pictures.grid([[*labelled_inputs(views), ("predicted", frame)]]) for frame in frames]
-        file = folder / f"{number}_{file_name(views.name)}.gif"
+        file = pictures.beside_other_sizes(folder / f"{number}_{file_name(views.name)}.gif", sheets[0])
         pictures.save_animation(file, sheets)
         print(f"wrote {file}", flush=True)
 
@@ -1184,7 +1199,7 @@ def spans(length: int, longest: int) -> list[tuple[range, slice]]:
 
 
 @torch.no_grad()
-def render_shot(model: Cascade, capture: PosedCapture, shot: Shot, tile: int = 640) -> Tensor:
+def render_shot(model: Cascade, capture: PosedCapture, shot: Shot, tile: int = 576) -> Tensor:
     """A full image [H, W, 3]. It is made in tiles, which bound the memory and change nothing."""
     require(tile % STRIDE == 0 and tile > 2 * REACH, f"a tile must be a multiple of {STRIDE}, and above {2 * REACH}")
     device = next(model.parameters()).device
@@ -1226,7 +1241,7 @@ def evaluate_captures(
     rows = []
     for index, capture, targets in until_stopped(captures.for_this_rank(max_eval)):
         views = []
-        for number in until_stopped(progress(targets, captures.name(index), shown=verbose)):
+        for number in until_stopped(progress(targets, captures.name(index))):
             with captures.skipping_faults(index):
                 views.append(score_photo(model, capture, number, config))
         mean = ranks.mean_of(views)
@@ -1271,7 +1286,7 @@ def export_films(model: Cascade, captures: Captures, config: Config, max_eval: i
                 shots = capture.film(data.film_frames, data.num_input_views)
                 title = f"{captures.name(index)}: film"
                 frames = (render_shot(model, capture, shot) for shot in progress(shots, title))
-                save_film(place / "film.mp4", frames, shots[0].camera.size)
+                save_film(place / f"film_{len(shots)}_frames.mp4", frames, shots[0].camera.size)
                 written += 1
         if place.exists():
             print(f"wrote {printable(str(place))}", flush=True)
@@ -1340,7 +1355,7 @@ def init_ddp() -> torch.device:
 def wrap_model(model: nn.Module, training: TrainingConfig, device: torch.device) -> Any:
     """The model as training calls it. Evaluation and checkpoints use the bare one."""
     if ranks.world_size() > 1:
-        model = DistributedDataParallel(model, broadcast_buffers=False)
+        model = DistributedDataParallel(model, **ranks.KEEP_BUFFERS)
         if device.type == "cpu":  # so that a resumed run gives the same bits
             model.register_comm_hook(None, ranks.mean_in_rank_order)
     return torch.compile(model) if training.compile else model
@@ -1440,17 +1455,26 @@ def use_checkpoint(model: Any, config: Config, args: argparse.Namespace, device:
         ranks.say(json_row(stored["it"], stored["t"], split, scores))
 
 
+def count_items(held_out: Scenes | Captures) -> int:
+    """Of those that --max-eval counts."""
+    return held_out.count_items() if isinstance(held_out, Captures) else len(held_out)
+
+
 def check_data(train_set: Scenes | Captures, held_out: Scenes | Captures, config: Config, full_scale: bool) -> None:
     """Unusable data should fail now, not at the first evaluation."""
-    for scenes in filter(len, (train_set, held_out)):
+    views: Any = None
+    for scenes in filter(len, (held_out, train_set)):
         if isinstance(scenes, Captures):
             scenes.check_some()
         else:
-            pick_views(scenes, config.data, 0)
+            first_few = fixed_views(scenes, range(min(len(scenes), 16)), config)
+            views = next(first_few, None)
+            require(views, f"none of the first scenes in {config.data.path} can be read")
     if isinstance(train_set, Captures):  # they have no distance to set, and are always scored on all pixels
         return
     if config.model.model_type == "fast" and config.data.dataset != "re10k":  # a video's cameras do not converge
-        camera_paths.check_distance(train_set.read(0).world_to_camera, config.model.args.camera_distance)
+        poses = torch.cat([views.inputs.world_to_camera, views.targets.world_to_camera])
+        camera_paths.check_distance(poses.numpy(), config.model.args.camera_distance)
     require(full_scale or config.training.model_selection_metric != "ssim", "selecting by ssim needs --full-scale")
 
 
@@ -1463,7 +1487,8 @@ def main() -> None:
     training = config.training
     split = "test" if args.test else "val"
     omit_seed_folder = args.checkpoint and args.render  # seedN/ is for a run, and this only exports given weights
-    folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed)
+    needs_run = (args.eval_only or args.render) and not args.checkpoint
+    folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed, needs_run)
     device = init_ddp()
     torch.manual_seed(seed_from(config.seed, "weights"))
     model = make_model(config.model).to(device)
@@ -1491,7 +1516,9 @@ def main() -> None:
     epoch_size = len(train_set) * (CROPS_AN_EPOCH if isinstance(train_set, Captures) else 1)
 
     # If the folder holds a run, this restores its model, optimizer and scaler.
-    run = Run(folder, Path(__file__).stem, config, train_set.files, model=model, optimizer=optimizer, scaler=scaler)
+    parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
+    run = Run(folder, Path(__file__).stem, config, train_set.files, data_contents=train_set.contents(), **parts)
+    run.score_on(held_out.files, count_items(held_out), full_scale=args.full_scale or isinstance(held_out, Captures))
     if args.checkpoint and not run.resumed:
         load_weights(model, args.checkpoint, config, gta.translate_checkpoint, partial=args.partial)
     start = run.it
@@ -1499,10 +1526,11 @@ def main() -> None:
     log = Log(run, end)
     has_finished = start == end and log.has_scores(split) and log.has_pictures()
     if has_finished and not (args.evalnow or args.visnow):
+        run.check_last_steps()
         ranks.say(f"{folder} has finished; raise training.max_it or --exit-after to go on, or add --eval-only")
         return
     step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
-    batches = prefetch(batch_at, range(start, end), training.num_workers, device)
+    batches = feed(run, batch_at, end, device, training.max_bad_records)  # if the data fails, this saves and raises
     log.begin(args.wandb, args.rtpt)
     signals.catch_stop_signals()
 

@@ -29,7 +29,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, permutations, product
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -45,13 +45,26 @@ from torch.optim import Optimizer
 
 from common.core import ranks, signals
 from common.core.checkpoint import load_weights
-from common.core.config import CONFIGS, Count, Fraction, Free, Positive, Weight, Whole, load_config, split_overrides
+from common.core.config import (
+    CONFIGS,
+    Count,
+    Fraction,
+    Free,
+    Positive,
+    Unscored,
+    Weight,
+    Whole,
+    load_config,
+    split_overrides,
+)
 from common.core.config_help import describe_config, list_keys
+from common.core.constants import constant
 from common.core.cpu import tune_cpu
 from common.core.errors import require, run_main
 from common.core.files import file_name
 from common.core.loader import micro_batches, prefetch, to_device, until_stopped
 from common.core.order import evenly_spaced, random_for, seed_from, spread_items
+from common.core.progress import progress
 from common.core.released import keep_released_names
 from common.data.prepared import check_splits
 from common.data.primitive_sets import Shape, Shapes, built_in_shapes, folder_shapes
@@ -60,7 +73,9 @@ from common.evaluation.primitive_meshing import export_glb
 from common.evaluation.primitive_pictures import render
 from common.formats import primx
 from common.geometry.primitives import CHANNELS, NODES, Primitives
+from common.training.feeding import feed
 from common.training.log import Log, describe_model, json_row
+from common.training.provenance import shape_names, warn_of_trained_shapes
 from common.training.run import Run, run_folder
 from common.training.speed import report_speed
 
@@ -74,8 +89,8 @@ class DataConfig:
     cache_dir: Free[str] = "runs/cache"  # for the fits; runs may share it
     num_prims: Count = 2048  # cubes fitted to a mesh; PrimX's own files keep their number
     incl_srt: bool = False  # four more channels, which hold the cube's half-width and centre
-    patches_per_mesh: Free[Count] = 8  # that a batch takes from one mesh in a row
-    augment: Free[bool] = False  # turn and mirror training patches, shuffle their colours and vary their materials
+    patches_per_mesh: Unscored[Count] = 8  # that a batch takes from one mesh in a row
+    augment: Unscored[bool] = False  # turn and mirror training patches, shuffle their colours and vary their materials
     eval_patches: Free[Count] = 512  # that evaluation takes from each mesh, unless --full-scale
     demo_shapes: Count = 64  # demo: how many to train on
 
@@ -112,6 +127,7 @@ class TrainingConfig:
     mixed_prec: bool = True  # bf16 on a GPU, or fp16 if it lacks that; nothing on a CPU
     compile: bool = False  # torch.compile the model for training
     num_workers: Whole = 4  # loader processes of each rank
+    max_bad_records: Whole = 0  # damaged records that one job may skip; others stand in for them
     print_every: Whole = 100  # updates between log lines; for this and the next four, 0 means not periodically
     validate_every: Whole = 10_000
     visualize_every: Whole = 10_000
@@ -190,21 +206,36 @@ def open_shapes(data: DataConfig) -> dict[str, Shapes]:
     return folder_shapes(data.path, data.cache_dir, data.num_prims)
 
 
-def augment(cubes: Primitives, rng: np.random.Generator) -> Primitives:
-    """Apply one of a cube's 48 symmetries about the origin to all the cubes, and one order of red, green and blue."""
-    axes = rng.permutation(3)  # of the nodes, which are stored as z, y, x
-    mirrored = rng.random(3) < 0.5
-    channels = [0, *(1 + rng.permutation(3)), 4, 5]
+ORDERS = torch.tensor(list(permutations(range(3))))  # [6, 3]: of the axes, or of red, green and blue
+SIGNS = torch.tensor(list(product((1, -1), repeat=3)))  # [8, 3]
 
-    # Permute indices, not values, so that one gather does it all.
+
+@constant
+def turned_nodes() -> Tensor:
+    """[6, 8, 8^3]: for each of a cube's 48 symmetries, the node that each node takes its values from."""
     nodes = torch.arange(NODES**3).view(NODES, NODES, NODES)
-    nodes = nodes.permute(*axes).flip(np.flatnonzero(mirrored).tolist())
-    sources = torch.tensor(channels)[:, None] * NODES**3 + nodes.flatten()
-    values = cubes.values.flatten(1).gather(1, sources.flatten().expand(len(cubes.srt), -1))
+    mirrored_axes = [(signs < 0).nonzero().flatten().tolist() for signs in SIGNS]
+    turned = [nodes.permute(order).flip(axes) for order in ORDERS.tolist() for axes in mirrored_axes]
+    return torch.stack(turned).view(len(ORDERS), len(SIGNS), -1)
+
+
+def augment(
+    cubes: Primitives, rng: np.random.Generator, batch_size: int | None = None, slots: Any = slice(None)
+) -> Primitives:
+    """Give each cube one of the 48 symmetries about the origin, and an order of red, green and blue.
+
+    If the cubes are the `slots` of a larger batch, random numbers are drawn for all of it.
+    """
+    B = len(cubes.srt)
+    draws = rng.integers([len(ORDERS), len(SIGNS), len(ORDERS)], size=(batch_size or B, 3))[slots]
+    order, mirror, colour_order = torch.from_numpy(draws).T
+
+    sources = turned_nodes()[order, mirror]  # [B, 8^3]
+    values = cubes.values.flatten(2).gather(2, sources[:, None].expand(-1, CHANNELS, -1))
+    values[:, 1:4] = values[torch.arange(B)[:, None], 1 + ORDERS[colour_order]]
 
     half_widths, centres = cubes.srt.split([1, 3], 1)
-    signs = torch.from_numpy(np.where(mirrored, -1, 1))
-    centres_zyx = centres.flip(1)[:, axes] * signs
+    centres_zyx = centres.flip(1).gather(1, ORDERS[order]) * SIGNS[mirror]  # as the nodes' axes are stored
     return Primitives(torch.cat([half_widths, centres_zyx.flip(1)], 1), values.view(cubes.values.shape))
 
 
@@ -243,7 +274,7 @@ def make_batch(shapes: Shapes, config: Config, slots: range, it: int) -> Batch:
     latent_shape = (config.model.latent_channels, LATENT_SIDE, LATENT_SIDE, LATENT_SIDE)
     noise = rng.standard_normal((batch_size, *latent_shape), np.float32)[slots]
     if config.data.augment:
-        cubes = augment(cubes, rng)
+        cubes = augment(cubes, rng, batch_size, slots)
         draws = rng.random((batch_size, 5), np.float32)[slots]
         vary_materials(cubes.values, torch.from_numpy(draws))
     return Batch(normalise(cubes, config.data.incl_srt), torch.from_numpy(noise))
@@ -575,7 +606,7 @@ def evaluate(
     pca = to_device(pca, device)
     indices = ranks.my_share(evenly_spaced(len(shapes), max_eval))
     read = partial(read_patches, shapes, config.data, None if full_scale else config.data.eval_patches)
-    loaded = prefetch(read, indices, config.training.num_workers, device)
+    loaded = progress(prefetch(read, indices, config.training.num_workers, device), "evaluating", len(indices))
     rows = [score_patches(model, patches, pca, config.training) for patches in until_stopped(loaded)]
     scores = ranks.mean_across_ranks(rows)
     if not scores:
@@ -600,7 +631,7 @@ def visualize(model: VAE, shapes: Shapes, config: Config, device: torch.device, 
 
 def export_meshes(model: VAE, shapes: Shapes, config: Config, device: torch.device, count: int, folder: Path) -> None:
     """Two GLB files for each of `count` meshes, in the source's own position and scale."""
-    for number, shape in ranks.my_share(list(enumerate(shapes[:count]))):
+    for number, shape in progress(ranks.my_share(list(enumerate(shapes[:count]))), "meshing"):
         _, placement = shape.load()
         for name, primitives in rebuild(model, shape, config, device).items():
             file = folder / f"{number}_{file_name(shape.name)}_{name}.glb"
@@ -671,7 +702,7 @@ def init_ddp() -> torch.device:
 def wrap_model(model: nn.Module, training: TrainingConfig, device: torch.device) -> Any:
     """The model as training calls it. Evaluation and checkpoints use the bare one."""
     if ranks.world_size() > 1:
-        model = DistributedDataParallel(model, broadcast_buffers=False)
+        model = DistributedDataParallel(model, **ranks.KEEP_BUFFERS)
         if device.type == "cpu":  # so that a resumed run gives the same bits
             model.register_comm_hook(None, ranks.mean_in_rank_order)
     return torch.compile(model) if training.compile else model
@@ -771,6 +802,7 @@ def use_checkpoint(model: VAE, config: Config, args: argparse.Namespace, device:
             chosen = Shapes([shape for part in shapes.values() for shape in part])
         export_meshes(model, chosen, config, device, args.max_eval or 4, folder / "export")
     if args.eval_only:
+        warn_of_trained_shapes(stored, shapes["train"], shapes[split])
         pca = ranks.on_first_rank(partial(fit_pca, shapes["train"], config))
         scores = evaluate(model, shapes[split], pca, config, device, args.max_eval, args.full_scale)
         ranks.say(json_row(stored["it"], stored["t"], split, scores))
@@ -785,7 +817,8 @@ def main() -> None:
     training = config.training
     split = "test" if args.test else "val"
     omit_seed_folder = args.checkpoint and args.export  # seedN/ is for a run, and this only exports given weights
-    folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed)
+    needs_run = (args.eval_only or args.export) and not args.checkpoint
+    folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed, needs_run)
     device = init_ddp()
     torch.manual_seed(seed_from(config.seed, "weights"))
     model = VAE(config).to(device)
@@ -814,8 +847,11 @@ def main() -> None:
 
     # If the folder holds a run, this restores its model, optimizer and scaler.
     files = [shape.identity for shape in train_set]
-    also_save = partial(probe, model, config.data.incl_srt)
-    run = Run(folder, Path(__file__).stem, config, files, also_save, model=model, optimizer=optimizer, scaler=scaler)
+    parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
+    names = shape_names(train_set)
+    run = Run(folder, Path(__file__).stem, config, files, lambda: names | probe(model, config.data.incl_srt), **parts)
+    run.score_on([shape.identity for shape in held_out], len(held_out), full_scale=args.full_scale)
+    warn_of_trained_shapes(run.provenance, train_set, held_out)
     if args.checkpoint and not run.resumed:
         load_vae(model, args.checkpoint, config, args.partial)
     start = run.it
@@ -823,11 +859,12 @@ def main() -> None:
     log = Log(run, end)
     has_finished = start == end and log.has_scores(split) and log.has_pictures()
     if has_finished and not (args.evalnow or args.visnow):
+        run.check_last_steps()
         ranks.say(f"{folder} has finished; raise training.max_it or --exit-after to go on, or add --eval-only")
         return
     pca = ranks.on_first_rank(partial(fit_pca, train_set, config))  # a baseline for the scores
     step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
-    batches = prefetch(batch_at, range(start, end), training.num_workers, device)
+    batches = feed(run, batch_at, end, device, training.max_bad_records)  # if the data fails, this saves and raises
     log.begin(args.wandb, args.rtpt)
     signals.catch_stop_signals()
 

@@ -62,7 +62,7 @@ MOVED = {
     "common.primitive_latents": "common.methods.primitive_latents",
     "common.space_fitting": "common.methods.spaces",
     "common.spaces": "common.methods.spaces",
-    "common.formats.mesh_assets": "common.formats.meshes",
+    "common.formats.mesh_assets": "common.formats.assets",
     "common.formats.mesh_headers": "common.formats.meshes",
     "common.formats.yaml_file": "common.core.config",
 }

@@ -21,3 +21,4 @@ training:
   lr_warmup: 5000
   decay_it: 1_000_000
   mixed_prec: false
+  max_bad_records: 100

@@ -17,3 +17,4 @@ training:
   max_it: 4_000_000
   lr_warmup: 10_000
   decay_it: 2_000_000
+  max_bad_records: 100

@@ -23,3 +23,4 @@ training:
   decay_rate: 0.05
   muon: true
   grad_clip: 0.01
+  max_bad_records: 100

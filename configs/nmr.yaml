@@ -15,3 +15,4 @@ training:
   micro_batch_size: 32
   max_it: 4_000_000
   num_workers: 8
+  max_bad_records: 100

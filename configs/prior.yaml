@@ -20,3 +20,4 @@ training:
   lr_warmup: 1000
   cosine_steps: 249_000
   lr_floor: 0.05
+  max_bad_records: 100

@@ -20,3 +20,4 @@ training:
   global_log_noise: [-1.2, 1.3]
   points_log_noise: [0.0, 1.3]
   picture_size: 256
+  max_bad_records: 100

@@ -21,3 +21,4 @@ training:
   lr_warmup: 10_000
   decay_it: 1_000_000
   num_workers: 8
+  max_bad_records: 100

@@ -10,3 +10,4 @@ training:
   micro_batch_size: 2048
   max_it: 200_000
   lr: 1e-4
+  max_bad_records: 100

@@ -45,8 +45,8 @@ class Job:
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.folder.parent} | options
         return subprocess.Popen([*map(str, command)], text=True, env=os.environ | ENVIRONMENT | (env or {}), **options)
 
-    def run(self, *words, **options):
-        result = finish(self.start(*words, **options))
+    def run(self, *words, timeout=180, **options):
+        result = finish(self.start(*words, **options), timeout)
         assert result.returncode == 0, result.stderr
         return result
 

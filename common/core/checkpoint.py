@@ -1,5 +1,6 @@
 """Checkpoint files: one dict that plain `torch.load` opens."""
 
+import copy
 import io
 import zipfile
 from collections.abc import Callable
@@ -9,11 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from common.core.config import differences
 from common.core.errors import UserError, first_line, printable, reading, require
-from common.core.ranks import say, warn
+from common.core.files import writing_atomically
+from common.core.ranks import on_first_rank, rank, say, warn, world_size
 
 FORMAT_VERSION = 1
 
@@ -29,19 +32,62 @@ def serialise(value: Any) -> memoryview:
     return buffer.getbuffer()
 
 
+def _map_nested(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        mapped = copy.copy(value)  # a state dict has attributes too
+        mapped.update({key: _map_nested(function, item) for key, item in value.items()})
+        return mapped
+    if type(value) in (list, tuple):
+        return type(value)(_map_nested(function, item) for item in value)
+    return value
+
+
+def write_torch_file(path: Path, value: Any) -> None:
+    """With all tensors on the CPU, so that any machine opens it. It goes straight to the disk, without a copy."""
+    on_cpu = _map_nested(torch.Tensor.cpu, value)
+    with writing_atomically(path) as file:
+        try:
+            torch.save(on_cpu, file)
+        except RuntimeError as error:  # after a failed write, torch fails again as it closes the archive
+            raise error.__context__ or error from None
+
+
+def read_on_first_rank(read: Callable[[], Any]) -> Any:
+    """`on_first_rank` for a checkpoint. Its tensors travel one by one, as a pickle would take several copies."""
+    if world_size() == 1:
+        return read()
+    content = None
+
+    def read_outline() -> Any:
+        nonlocal content
+        content = read()
+        return _map_nested(lambda tensor: torch.empty_like(tensor, device="meta"), content)
+
+    def pass_on(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.contiguous() if rank() == 0 else torch.empty(tensor.shape, dtype=tensor.dtype)
+        if tensor.numel():
+            dist.broadcast(tensor.view(-1).view(torch.uint8), src=0)
+        return tensor
+
+    outline = on_first_rank(read_outline)
+    return _map_nested(pass_on, content if rank() == 0 else outline)
+
+
 def load_safely(file: Any, **options: Any) -> Any:
     with torch.serialization.safe_globals(_NUMPY_SCALARS):
         return torch.load(file, weights_only=True, **options)
 
 
-def read_torch_file(path: Path) -> Any:
-    """Load tensors and plain values onto the CPU. No code in the file is run."""
+def read_torch_file(path: Path, device: str = "cpu") -> Any:
+    """Load tensors and plain values. No code in the file is run."""
     with reading(path), open(path, "rb") as file:  # opened once: a running job may replace it at any moment
         try:
             if zipfile.is_zipfile(file) and zipfile.ZipFile(file).testzip():  # torch itself checks no CRC
                 raise ValueError("a checksum does not match")
             file.seek(0)
-            return load_safely(file, map_location="cpu")
+            return load_safely(file, map_location=device)
         except Exception as error:
             cause = first_line(error).split(". ")[0]
             if "Weights only" in str(error):

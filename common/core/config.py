@@ -33,6 +33,7 @@ Positive = Annotated[float, Rule("above 0", lambda value: value > 0)]
 Weight = Annotated[float, Rule("0 or more", lambda value: value >= 0)]
 Fraction = Annotated[float, Rule("at least 0 and below 1", lambda value: 0 <= value < 1)]
 Free = Annotated[T, "free"]  # a data or model key that may change when a run resumes
+Unscored = Annotated[T, "free", "unscored"]  # such a key on which no score depends
 
 OUR_WORDS = {  # for other code bases' words, which are spelt too differently for a suggestion to find ours
     r"learning_?rate": "lr",
@@ -64,6 +65,15 @@ def leaves(schema: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
 def is_free(hint: Any) -> bool:
     """Whether a key may change on a resume. A path always may."""
     return "free" in getattr(hint, "__metadata__", ()) or hint is Path or Path in get_args(hint)
+
+
+def is_scored(hint: Any) -> bool:
+    """Whether a Free key may change a score. Free text is a path, and the data behind it is known by other means."""
+    labels = getattr(hint, "__metadata__", ())
+    if "free" not in labels or "unscored" in labels:
+        return False
+    kind = get_args(hint)[0]
+    return not {kind, *get_args(kind)} & {str, Path}
 
 
 def check_keys(schema: Any, values: dict, prefix: str = "") -> None:

@@ -1,12 +1,42 @@
-"""Two settings that make training on a CPU much faster."""
+"""The cores and the memory that this job may use, and two settings that make training on a CPU much faster."""
 
 import ctypes
+import math
+import os
 import platform
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 
 M_TRIM_THRESHOLD = -1  # glibc's numbers for two settings of malloc
 M_MMAP_THRESHOLD = -3
+
+
+def _cgroup_limits(name: str) -> Iterator[list[float]]:
+    """The numbers in a file of this process's control group, and of those above it, where they set a limit."""
+    with suppress(OSError):
+        group = Path(Path("/proc/self/cgroup").read_text().split("::")[-1].strip())
+        for each in (group, *group.parents):
+            with suppress(OSError, ValueError):  # it is not there, or says "max"
+                yield [float(word) for word in Path(f"/sys/fs/cgroup/{each}", name).read_text().split()]
+
+
+def cores() -> int:
+    """Under Slurm or in a container, fewer than the node has."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([allowed, *(math.ceil(quota / period) for quota, period in _cgroup_limits("cpu.max"))])
+
+
+def memory() -> float:
+    """In bytes."""
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(limit for (limit,) in _cgroup_limits("memory.max"))])
+
+
+def ranks_on_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def tune_cpu() -> None:

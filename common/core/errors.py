@@ -24,8 +24,8 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
-def first_line(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+def first_line(error: BaseException, most: int = 200) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:most]
 
 
 def printable(text: str) -> str:

@@ -1,6 +1,7 @@
 """Files appear whole or not at all."""
 
 import io
+import itertools
 import os
 import re
 import uuid
@@ -40,6 +41,15 @@ def writing_atomically(path: Path) -> Iterator[BinaryIO]:
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
     with writing_atomically(path) as file:
         file.write(content)
+
+
+def set_aside(path: Path) -> Path:
+    """Rename a.txt to a.original.txt, or to a.original.2.txt and so on if that name is taken by other content."""
+    for number in itertools.count(1):
+        kept = path.with_stem(f"{path.stem}.original" + (f".{number}" if number > 1 else ""))
+        if not kept.exists() or kept.read_bytes() == path.read_bytes():
+            break
+    return path.replace(kept)
 
 
 def npy_bytes(array: np.ndarray) -> memoryview:

@@ -1,10 +1,12 @@
 """Make batches ahead of time in worker processes. A batch is a tensor, or a named tuple or dict of batches."""
 
 import atexit
-import os
+import signal
+import threading
 import traceback
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from common.core import signals
+from common.core.cpu import cores
 from common.core.errors import UserError
 
 T = TypeVar("T")
@@ -65,8 +68,17 @@ class _Calls(Dataset):
             return error  # raised here, it would reach the user wrapped in the worker's traceback
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+@contextmanager
+def _deaths_unannounced() -> Iterator[None]:
+    """torch raises wherever the program is when a worker dies, even in mid-update. Unannounced, the next fetch does."""
+    if threading.current_thread() is not threading.main_thread():  # then torch has no handler either
+        yield
+        return
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, handler)
 
 
 def _unchanged(item: T) -> T:
@@ -82,7 +94,7 @@ def prefetch(make: Callable[[int], T], indices: Sequence[int], workers: int, dev
             sampler=indices,
             batch_size=None,
             collate_fn=_unchanged,
-            num_workers=min(workers, len(indices) - 1, _cores()) if indices else 0,
+            num_workers=min(workers, len(indices) - 1, cores()) if indices else 0,
             pin_memory=device.type == "cuda",
         )
         with signals.children_ignore_stop_signals():
@@ -94,7 +106,8 @@ def prefetch(make: Callable[[int], T], indices: Sequence[int], workers: int, dev
                     next(iterator, None)
                 if isinstance(item, UserError):
                     raise item
-                yield to_device(item, device)
+                with _deaths_unannounced():
+                    yield to_device(item, device)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # torch's frames hold the iterator too
             raise

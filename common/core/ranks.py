@@ -3,6 +3,7 @@
 Values travel as CPU tensors, so none of this waits for a GPU.
 """
 
+import inspect
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -10,11 +11,16 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 from common.core.errors import UserError, printable, require
 
 T = TypeVar("T")
+
+# DDP's option not to send the buffers at each step. It has a new name in torch 2.13, which warns of the old one.
+_IS_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+KEEP_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if _IS_RENAMED else "broadcast_buffers": False}
 
 
 def rank() -> int:

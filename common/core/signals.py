@@ -32,10 +32,11 @@ def catch_stop_signals() -> None:
 
 
 def stop_requested() -> bool:
-    """Whether any rank has been signalled. All ranks must ask together."""
-    if any_rank(bool(received)):
+    """Whether any rank had been signalled when it asked. All ranks must ask together, and get one answer."""
+    stop = any_rank(bool(received))
+    if stop:
         received.add(signal.SIGTERM)
-    return bool(received)
+    return stop
 
 
 @contextmanager

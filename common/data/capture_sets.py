@@ -69,6 +69,14 @@ class Captures:
                 targets = [targets[place] for place in my_share(evenly_spaced(len(targets), limit))]
             yield index, capture, targets
 
+    def count_items(self) -> int:
+        """As `for_this_rank` counts them."""
+        return len(self.open(0).held_out) if self.is_one_capture and self else len(self)
+
+    def contents(self) -> dict[str, list[str]]:
+        """Nothing beyond `files`, which are hashes of photos."""
+        return {}
+
     def name(self, index: int) -> str:
         return self.folders[index].absolute().name
 

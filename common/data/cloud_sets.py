@@ -3,7 +3,8 @@
 import difflib
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,12 +18,13 @@ from common.core.files import npy_bytes
 from common.core.order import random_for
 from common.core.released import keep_released_names
 from common.data import demo_shapes
-from common.data.prepared import SPLITS, Recipe, data_folder, digest_of, digest_of_code, find_files, prepare, split_of
-from common.formats import clouds, meshes
+from common.data.prepared import SPLITS, Recipe, data_folder, digest_of, digest_of_code, find_data, prepare, split_of
+from common.formats import clouds, gltf, meshes
 from common.formats.meshes import Assets
 from common.geometry import surfaces
 
 MESH_POINTS = 15_000  # as many as PointFlow's files have
+OUTLYING = 10  # times as far from the middle as three quarters of the clouds reach
 SPLIT_FOLDERS = {split: split for split in SPLITS}
 SPLIT_FOLDERS |= {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 SYNSETS = {  # of the ShapeNet categories that papers use
@@ -122,7 +124,7 @@ def folder_clouds(path: str | None, cache_dir: str, categories: Sequence[str]) -
     of the train folders for each split that has no folder.
     """
     root = data_folder(path, "PointFlow's ShapeNetCore.v2.PC15k will do, or any folder of point clouds or meshes")
-    sources = ranks.on_first_rank(partial(find_files, root, clouds.SUFFIXES))
+    sources = ranks.on_first_rank(partial(find_data, root, clouds.SUFFIXES))
     sources = [source for source in sources if not source.name.endswith(clouds.EMBEDDING)]
     require(sources, f"{root} holds no point clouds or meshes ({' '.join(clouds.SUFFIXES)})")
     labels = {source: folder_labels(source.relative_to(root)) for source in sources}
@@ -130,7 +132,7 @@ def folder_clouds(path: str | None, cache_dir: str, categories: Sequence[str]) -
     labels = {source: label for source, label in labels.items() if label[0] in chosen}
     named = {split for _, split in labels.values()}
     cache = Path(cache_dir).expanduser().resolve()
-    settings = f"points {MESH_POINTS} {digest_of_code(clouds, meshes, surfaces)}"
+    settings = f"points {MESH_POINTS} {digest_of_code(clouds, meshes, gltf, surfaces)}"
     ready = prepare(Recipe(cache, settings, partial(_convert, cache)), root, list(labels))
     found: dict[str, list[Cloud]] = {split: [] for split in SPLITS}
     for source, (digest, file, _, _) in sorted(ready.items(), key=lambda item: item[1]):
@@ -146,23 +148,40 @@ def folder_clouds(path: str | None, cache_dir: str, categories: Sequence[str]) -
 # ---- Taking points from clouds of any size ---------------------------------------------------------------------------
 
 
-def _load_rescaled(load: Callable[[], np.ndarray]) -> np.ndarray:
-    points = load().astype(float)
-    low, high = points.min(0), points.max(0)
-    return (points - (low + high) / 2) / ((high - low).max() or 1)
+class _Rescaled:
+    """Loads a cloud centred, with a longest side of 1. Its box is measured once in each process."""
+
+    def __init__(self, load_stored: Callable[[], np.ndarray]) -> None:
+        self.load_stored = load_stored
+
+    @cached_property
+    def _box(self) -> tuple[np.ndarray, float]:
+        points = self.load_stored()
+        low, high = points.min(0).astype(float), points.max(0).astype(float)
+        return (low + high) / 2, (high - low).max() or 1
+
+    def rescale(self, points: np.ndarray) -> np.ndarray:
+        centre, side = self._box
+        return (points.astype(float) - centre) / side
+
+    def __call__(self) -> np.ndarray:
+        return self.rescale(self.load_stored())
 
 
 def rescaled(cloud: Cloud) -> Cloud:
     """The cloud centred, with a longest side of 1."""
-    return cloud._replace(load=partial(_load_rescaled, cloud.load))
+    return cloud._replace(load=_Rescaled(cloud.load))
 
 
 def draw_points(cloud: Cloud, size: int, rng: np.random.Generator, all_points: bool = False) -> Tensor:
     """[pieces, size, 3] in random order: one piece, or enough for `all_points`. Points repeat only if needed."""
-    points = cloud.load()
+    load = cloud.load
+    points = load.load_stored() if isinstance(load, _Rescaled) else load()
     count = math.ceil(len(points) / size) * size if all_points else size
-    chosen = np.resize(rng.choice(len(points), min(count, len(points)), replace=False), count)
-    return torch.from_numpy(points[chosen].astype(np.float32)).view(-1, size, 3)
+    points = points[np.resize(rng.choice(len(points), min(count, len(points)), replace=False), count)]
+    if isinstance(load, _Rescaled):  # only now, as they are few
+        points = load.rescale(points)
+    return torch.from_numpy(points.astype(np.float32)).view(-1, size, 3)
 
 
 def fixed_points(clouds: Sequence[Cloud], size: int, device: torch.device, indices: Sequence[int]) -> Tensor:
@@ -171,15 +190,41 @@ def fixed_points(clouds: Sequence[Cloud], size: int, device: torch.device, indic
     return torch.cat(points).to(device)
 
 
-def measure(clouds: Sequence[Cloud]) -> tuple[Tensor, Tensor]:
-    """The mean [3] of the clouds' points, and one standard deviation for all axes. Every cloud counts the same."""
+def _moments(clouds: Sequence[Cloud]) -> tuple[np.ndarray, np.ndarray]:
+    """Each cloud's mean and variance, [clouds, 3]."""
     means = np.zeros((len(clouds), 3))
     variances = np.zeros((len(clouds), 3))
     for index, cloud in enumerate(clouds):
         points = cloud.load().astype(float)
         means[index] = points.mean(0)
         variances[index] = points.var(0)
-        is_coarse = 0 < 1e5 * math.sqrt(variances[index].max()) < np.abs(means[index]).max()  # two digits are left
+    return means, variances
+
+
+def _are_usual(means: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """Which clouds do not reach far beyond most, as one in another unit or with a stray point does."""
+    reach = np.sqrt((np.square(means - np.median(means, 0)) + variances).sum(1))
+    return reach <= (OUTLYING * np.quantile(reach, 0.75, method="lower") or np.inf)
+
+
+def usual_clouds(clouds: Sequence[Cloud]) -> list[Cloud]:
+    return list(compress(clouds, _are_usual(*_moments(clouds))))
+
+
+def measure(clouds: Sequence[Cloud]) -> tuple[Tensor, Tensor]:
+    """The mean [3] of the usual clouds' points, and one standard deviation for all axes. Each cloud counts the same."""
+    means, variances = _moments(clouds)
+    is_usual = _are_usual(means, variances)
+    outliers = [cloud.name for cloud in compress(clouds, ~is_usual)]
+    if outliers:
+        names = ", ".join(outliers[:10]) + (f" and {len(outliers) - 10:,} more" if outliers[10:] else "")
+        problem = (
+            f"{names}: over {OUTLYING} times as large or as far out as most shapes, so left out of the normalisation"
+        )
+        ranks.warn(f"{problem}. Look for stray points, or for other units set data.rescale=true")
+    means, variances = means[is_usual], variances[is_usual]
+    for cloud, mean, variance in zip(compress(clouds, is_usual), means, variances, strict=True):
+        is_coarse = 0 < 1e5 * math.sqrt(variance.max()) < np.abs(mean).max()  # two digits are left
         require(not is_coarse, f"{cloud.name} is too far from the origin for single precision; set data.rescale=true")
     deviation = math.sqrt((variances.mean(0) + means.var(0)).mean())
     require(deviation > 0, "all points of the training shapes are the same")

@@ -1,15 +1,20 @@
 """Photos kept as bytes in one array, and the rays of any of their pixels, made on request."""
 
+import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from common.core.errors import reading, require
-from common.formats.capture import Photo
-from common.formats.images import decode_image, open_image
+from common.core.cpu import memory, ranks_on_node
+from common.core.errors import UserError, reading, require
+from common.core.ranks import warn
+from common.formats.capture import Photo, reading_photo
+from common.formats.images import decode_image, open_image, read_mask
 from common.geometry.lenses import distort, undistort
+
+MEMORY_SHARE = 0.8  # of the job's, that photos may take
 
 
 class Views:
@@ -58,8 +63,18 @@ class Photos(Views):
 
     def __init__(self, photos: list[Photo], downscale: float = 1) -> None:
         super().__init__(photos, downscale)
-        self.bytes = np.empty((self.starts[-1], 4 if self.has_alpha else 3), np.uint8)
-        self.usable = np.ones(self.starts[-1], bool) if any(photo.mask for photo in photos) else None
+        channels = 4 if self.has_alpha else 3
+        has_masks = any(photo.mask for photo in photos)
+        needed = self.pixel_count * (channels + has_masks)
+        advice = (
+            f"{len(photos):,} photos take {needed / 1e9:.1f} GB on each rank, which is too much; raise data.downscale"
+        )
+        require(needed * ranks_on_node() < MEMORY_SHARE * memory(), advice)
+        try:
+            self.bytes = np.empty((self.pixel_count, channels), np.uint8)
+            self.usable = np.ones(self.pixel_count, bool) if has_masks else None
+        except MemoryError as error:  # under ulimit
+            raise UserError(advice) from error
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(self._load, range(len(photos))))
 
@@ -68,13 +83,33 @@ class Photos(Views):
         width, height = self.widths_heights[view]
         channels = self.bytes.shape[1]
         part = slice(self.starts[view], self.starts[view + 1])
-        with reading(photo.name if isinstance(photo.source, np.ndarray) else photo.source):
+        source = photo.name if isinstance(photo.source, np.ndarray) else photo.source
+        with reading_photo(source):
             image = _resized(photo.source, width, height).convert("RGBA"[:channels])
             self.bytes[part] = np.asarray(image).reshape(-1, channels)
+        with reading(source):
             _check_lens(photo)
         if photo.mask and self.usable is not None:
             with reading(photo.mask):
                 self.usable[part] = _usable_pixels(photo.mask, photo, width, height).flatten()
+
+    def contents(self) -> dict[str, list[str]]:
+        """Two hashes of each view's camera: with its files, and with its pixels.
+
+        The first outlasts another decoder, and the second a file that was saved again without loss.
+        """
+        found = {}
+        for view, (identity, photo) in enumerate(zip(self.identities(), self.photos, strict=True)):
+            part = slice(self.starts[view], self.starts[view + 1])
+            camera = np.r_[photo.camera_to_world[:, :3].flatten(), photo.pinhole, photo.distortion].round(5) + 0
+            by_files = hashlib.sha256(camera.tobytes())
+            by_pixels = by_files.copy()
+            for path in (photo.source, photo.mask):
+                by_files.update(path.read_bytes() if isinstance(path, Path) else b"")
+            by_pixels.update(self.bytes[part].data)
+            by_pixels.update(b"" if self.usable is None or photo.mask is None else self.usable[part].tobytes())
+            found[identity] = [by_files.hexdigest(), by_pixels.hexdigest()]
+        return found
 
     def colours(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Premultiplied colours [N, 3], alphas [N, 1], and 0 where masked or else 1 [N, 1], in float32."""
@@ -103,13 +138,15 @@ def _check_lens(photo: Photo) -> None:
 
 
 def _usable_pixels(path: Path, photo: Photo, width: int, height: int) -> np.ndarray:
-    """[height, width]: where no part of a pixel is black in a photo's mask."""
-    mask = np.asarray(decode_image(path))[..., :3].max(-1)
+    """[height, width]: where no part of a pixel is ignored by a photo's mask."""
+    mask = read_mask(path)
     mask_height, mask_width = mask.shape
     same_shape = abs(mask_width * height / mask_height - width) <= 2 + 0.01 * width
     require(same_shape, f"it is {mask_width}x{mask_height}, which does not fit {photo.name}")
-    black = Image.fromarray((mask <= mask.max() // 2).astype(np.float32))  # 0/1 masks and JPEGs too
-    return np.asarray(black.resize((width, height), Image.Resampling.BOX)) == 0
+    is_ignored = mask > 0 if photo.mask_is_inverted else mask <= mask.max() / 2  # 0/1 masks and JPEGs too
+    if is_ignored.all():
+        warn(f"{path} masks all of {photo.name}")
+    return np.asarray(Image.fromarray(is_ignored.astype(np.float32)).resize((width, height), Image.Resampling.BOX)) == 0
 
 
 def _has_alpha(photo: Photo) -> bool:

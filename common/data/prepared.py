@@ -11,7 +11,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -20,6 +20,7 @@ import torch
 from tqdm import tqdm
 
 from common.core import ranks
+from common.core.cpu import cores, ranks_on_node
 from common.core.errors import UserError, printable, require
 from common.core.files import write_atomically
 from common.core.loader import prefetch
@@ -41,6 +42,27 @@ def find_files(root: Path, suffixes: Collection[str]) -> list[Path]:
         folders[:] = [name for name in shown if os.path.realpath(os.path.join(folder, name)) not in seen]
         found += [Path(folder, name) for name in names if name[0] != "." and Path(name).suffix.lower() in suffixes]
     return sorted(found)
+
+
+def _is_our_output(path: Path, root: Path, has: Callable[[Path], bool]) -> bool:
+    """Samples, exports and checkpoints, which lie among the data if --outdir does."""
+    folder = path.parent
+    if folder.name == "samples" and folder != root:
+        is_named_so = re.fullmatch(r"samples\.npy|sample_\d+\.(ply|glb)", path.name)
+        return bool(is_named_so) and (has(folder / "samples.png") or has(folder / "samples.npy"))
+    if folder.name == "export" and folder != root:
+        return bool(re.fullmatch(r"\d+_.*_(fitted|reconstructed)\.glb", path.name))
+    return path.name == "time.npy" or (bool(re.fullmatch(r"model(_\w+)?\.pt", path.name)) and has(folder / ".lock"))
+
+
+def find_data(root: Path, suffixes: Collection[str]) -> list[Path]:
+    """`find_files`, without what the scripts themselves have written."""
+    found = find_files(root, suffixes)
+    has = cache(Path.exists)
+    data = [path for path in found if not _is_our_output(path, root, has)]
+    if len(data) < len(found):
+        ranks.say(f"{len(found) - len(data):,} files in {root} are a run's own output, and so are left out")
+    return data
 
 
 def _raise(error: OSError) -> None:
@@ -147,7 +169,7 @@ def _dying_near(source: Path) -> Iterator[None]:
 def _prepare_each(recipe: Recipe, sources: list[Path]) -> Iterator[tuple[Path, Prepared | str, bool]]:
     """Each source with the outcome of `_prepare_one`, on every rank. The ranks share the work."""
     at_once = ROUND * ranks.world_size()
-    workers = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    workers = cores() // ranks_on_node()
     hidden = ranks.rank() > 0 or not sources or None  # None hides it from a log file
     with tqdm(total=len(sources), desc="preparing", unit="file", disable=hidden) as bar:
         for start in range(0, len(sources), at_once):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from common.core import ranks
+from common.core.bad_records import read_or_replace
 from common.core.errors import UserError, reading, require
 from common.core.order import random_for
 from common.core.released import keep_released_names
@@ -22,12 +23,12 @@ from common.data.prepared import (
     data_folder,
     digest_of,
     digest_of_code,
-    find_files,
+    find_data,
     prepare,
     split_of,
 )
 from common.data.primitive_fitting import place_cubes, sample_nodes
-from common.formats import meshes, primx
+from common.formats import gltf, meshes, primx
 from common.formats.primx import IN_PLACE, map_primitives, read_cubes
 from common.geometry import mesh_distance, primitives, surfaces, voxels
 from common.geometry.primitives import Primitives
@@ -36,11 +37,11 @@ from common.geometry.primitives import Primitives
 
 # An edit to the fitting code gives new fits by itself. To keep the old ones, set FIT_CODE to `fitting_code()`.
 FIT_VERSION = 1
-FIT_CODE = "a103728c4590f961864e70b38e7f6b3e"  # the code that makes the fits of this version
+FIT_CODE = "03703ea0933aac0f6b040ce8dc8a5107"  # the code that makes the fits of this version
 
 
 def fitting_code() -> str:
-    return digest_of_code(meshes, surfaces, mesh_distance, voxels, primitives, primitive_fitting)
+    return digest_of_code(meshes, gltf, surfaces, mesh_distance, voxels, primitives, primitive_fitting)
 
 
 def _fit_file(
@@ -50,7 +51,7 @@ def _fit_file(
         return source, len(primx.read_primitives(source)[0].srt), None
     with reading(source):
         mesh = meshes.read_mesh(source, assets)
-        settings = f"{digest_of(source.read_bytes())} {count} {version}"
+        settings = " ".join([digest_of(source.read_bytes()), str(count), version, *sorted(assets.features)])
     file = cache / f"{digest_of(settings.encode(), *assets.values())}.pt"
     with suppress(UserError):  # it is not there, or damaged
         return file, len(primx.read_primitives(file)[0].srt), None
@@ -65,12 +66,12 @@ def _fit_file(
 def fitting(cache: Path, count: int) -> Recipe:
     code = fitting_code()
     version = str(FIT_VERSION) if code == FIT_CODE else f"{FIT_VERSION} {code}"
-    return Recipe(cache, f"primitives {count} {version}", partial(_fit_file, cache, count, version))
+    return Recipe(cache, f"primitives {count} {version} {code}", partial(_fit_file, cache, count, version))
 
 
 def fit_folder(root: Path, cache: Path, count: int) -> dict[str, Prepared]:
     """The fit of each mesh below `root`, by its name there. PrimX's own files are their own fits."""
-    sources = ranks.on_first_rank(partial(find_files, root, (*meshes.SUFFIXES, ".pt")))
+    sources = ranks.on_first_rank(partial(find_data, root, (*meshes.SUFFIXES, ".pt")))
     require(sources, f"{root} holds no meshes ({' '.join(meshes.SUFFIXES)}) and no fitted primitives (.pt)")
     fits = prepare(fitting(cache, count), root, sources)
     lacking = [(source, fit.absent) for source, fit in fits.items() if fit.absent]
@@ -106,11 +107,16 @@ class Shapes(list[Shape]):
         self.starts = np.cumsum([0] + [shape.size for shape in shapes])
         self.cubes = int(self.starts[-1])
 
+    def _read_from(self, numbers: np.ndarray, owner: int) -> Primitives:
+        return self[owner].read_cubes(numbers % self[owner].size)  # a stand-in may be smaller
+
     def read_cubes(self, numbers: np.ndarray) -> Primitives:
         owners = np.searchsorted(self.starts, numbers, side="right") - 1
         parts = []
         for first, last in pairwise([0, *np.flatnonzero(np.diff(owners)) + 1, len(numbers)]):
-            parts.append(self[owners[first]].read_cubes(numbers[first:last] - self.starts[owners[first]]))
+            owner = int(owners[first])
+            read = partial(self._read_from, numbers[first:last] - self.starts[owner])
+            parts.append(read_or_replace(read, owner, len(self)))
         return Primitives(*map(torch.cat, zip(*parts, strict=True)))
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from common.core import ranks
 from common.core.loader import until_stopped
 from common.core.order import random_for
+from common.core.progress import progress
 from common.data.cloud_sets import Cloud, fixed_points
 
 Distance = Callable[[Tensor, Tensor], Tensor]  # a cloud [P, 3] and clouds [M, Q, 3] give [M]
@@ -49,7 +50,7 @@ DISTANCES: dict[str, Distance] = {"cd": chamfer, "emd": earth_movers, "emd_sq": 
 
 def _shared_rows(row: Callable[[int], Tensor], count: int) -> dict[int, Tensor]:
     """The ranks share the work. Rows are missing if a stop signal cut it short."""
-    mine = {i: row(i).cpu() for i in until_stopped(iter(ranks.my_share(range(count))))}
+    mine = {i: row(i).cpu() for i in until_stopped(progress(ranks.my_share(range(count)), "comparing clouds"))}
     return {i: values for part in ranks.gather(mine) for i, values in part.items()}
 
 
@@ -72,7 +73,7 @@ def within(distance: Distance, clouds: Tensor) -> Tensor:
 def mean_nearest(clouds: Tensor, read: Callable[[Sequence[int]], Tensor], count: int, chunk: int = 256) -> float:
     """The clouds' mean Chamfer distance to the nearest of `count` others, which `read` gives a chunk at a time."""
     nearest = torch.full((len(clouds),), torch.inf)
-    for start in until_stopped(iter(ranks.my_share(range(0, count, chunk)))):
+    for start in until_stopped(progress(ranks.my_share(range(0, count, chunk)), "finding nearest clouds")):
         others = read(range(start, min(start + chunk, count)))
         for i in until_stopped(iter(range(len(clouds)))):
             nearest[i] = nearest[i].minimum(chamfer(clouds[i], others).min().cpu())

@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -57,6 +58,14 @@ def grid(rows: Sequence[Sequence[tuple[str, Tensor]]]) -> Image.Image:
             cell.paste(tile, (0, LABEL_HEIGHT))
             sheet.paste(cell, (GAP + x * step_x, y * step_y))
     return sheet
+
+
+def beside_other_sizes(path: Path, picture: Image.Image) -> Path:
+    """`path` or, if that holds a picture of another size, a name with this one's. A preview replaces nothing."""
+    with suppress(OSError), Image.open(path) as earlier:
+        if earlier.size != picture.size:
+            return path.with_stem(f"{path.stem}_{picture.width}x{picture.height}")
+    return path
 
 
 def save_picture(path: Path, picture: Image.Image) -> None:

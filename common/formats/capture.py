@@ -1,7 +1,8 @@
 """What every reader of one scene's posed photos returns, and the chores that they share."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from common.core.released import keep_released_names
 from common.formats.images import open_image
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
+PLACEHOLDER = "to leave a photo out, keep an empty file in its place"
 NOT_A_PHOTO = re.compile(r"(^|[_.-])(depth|normal|disp|mask)s?([_.\d-]|$)", re.IGNORECASE)
 
 
@@ -25,6 +27,7 @@ class Photo(NamedTuple):
     distortion: np.ndarray  # k1, k2, k3, k4, p1, p2
     mask: Path | None = None
     bounds: tuple[float, float] | None = None  # the nearest and farthest depth of what it shows
+    mask_is_inverted: bool = False  # as instant-ngp's are: black is what counts
 
 
 @dataclass
@@ -33,6 +36,16 @@ class Capture:
     skipped: list[str] = field(default_factory=list)  # listed, but not on disk
     splits: dict[str, set[str]] = field(default_factory=dict)  # the names in each split that the files define
     points: np.ndarray | None = None  # [N, 3] on the scene's surfaces
+
+
+@contextmanager
+def reading_photo(source: object) -> Iterator[None]:
+    """`reading`, with advice that holds for every format. LLFF's knows its photos only by their order."""
+    try:
+        with reading(source):
+            yield
+    except UserError as error:
+        raise UserError(f"{error}; {PLACEHOLDER}") from error
 
 
 def make_photo(
@@ -44,8 +57,9 @@ def make_photo(
     distortion: Sequence[float] = (0, 0, 0, 0, 0, 0),
 ) -> Photo:
     """Check a camera, whose `pinhole` is in pixels of an image of the stated size, against its file."""
-    with reading(path):
+    with reading_photo(path):
         width, height = stored_width_height(path)
+    with reading(path):
         stated_width, stated_height = stated_width_height
         require(np.isfinite([*stated_width_height, *pinhole, *distortion]).all(), "its intrinsics are not finite")
         require(min(*stated_width_height, *pinhole[:2]) > 0, "its camera's size and focal length must be positive")
@@ -76,7 +90,38 @@ def reduction(folder: Path) -> int:
 
 def list_photos(folder: Path) -> list[Path]:
     files = sorted(path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES and path.name[0] != ".")
-    return [path for path in files if not NOT_A_PHOTO.search(path.stem)] or files
+    photos = [path for path in files if not NOT_A_PHOTO.search(path.stem)] or files
+    return [path for path in photos if not _has_picture_suffix(path.stem)] or photos  # a.jpg.png masks a.jpg
+
+
+def _has_picture_suffix(name: str) -> bool:
+    return Path(name).suffix.lower() in SUFFIXES
+
+
+def in_listed_order(paths: list[Path], count: int) -> list[Path | None] | None:
+    """The file of each of `count` photos that are known only by their order, or None if that cannot be told.
+
+    An empty file holds a photo's place. So does a gap in names that are numbered from the first to the last.
+    """
+    places: list[Path | None] = list(paths)
+    if len(paths) != count:
+        matches = [re.fullmatch(r"(\D*)(\d+)", path.stem) for path in paths]
+        by_number = {int(match[2]): path for match, path in zip(matches, paths, strict=True) if match}
+        numbers = list(by_number)
+        if len(numbers) != len(paths) or len({match[1] for match in matches if match}) != 1:
+            return None
+        if numbers != sorted(numbers) or numbers[0] > 1 or numbers[-1] - numbers[0] + 1 != count:
+            return None
+        places = [by_number.get(numbers[0] + place) for place in range(count)]
+    return [path if path and path.stat().st_size else None for path in places]
+
+
+def read_points(path: Path) -> np.ndarray:
+    """The points [N, 3] of a PLY."""
+    import trimesh
+
+    with reading(path):
+        return np.asarray(getattr(trimesh.load(path, process=False), "vertices", np.zeros((0, 3))))
 
 
 def largest(root: Path, name: str) -> Path | None:
@@ -102,10 +147,12 @@ def candidates(root: Path, listed: str, folder: Path | None) -> list[Path]:
     return list(dict.fromkeys(places))
 
 
-def find_file(places: list[Path]) -> Path | None:
-    """The first that exists, as it is or with another picture suffix."""
+def find_file(places: list[Path], may_append: bool = True) -> Path | None:
+    """The first that exists, as it is or with another picture suffix. `may_append` takes a.jpg.png for a.jpg too."""
     for place in places:
-        stems = [str(place), str(place.with_suffix(""))] if place.suffix.lower() in SUFFIXES else [str(place)]
+        stems = [str(place)]
+        if _has_picture_suffix(place.name):
+            stems = stems * may_append + [str(place.with_suffix(""))]
         names = [stem + ending for stem in stems for suffix in SUFFIXES for ending in (suffix, suffix.upper())]
         for path in (place, *map(Path, names)):
             if path.is_file():
@@ -113,18 +160,37 @@ def find_file(places: list[Path]) -> Path | None:
     return None
 
 
+def _searches(root: Path, listed: list[str], needed: bool) -> Iterator[tuple[int, bool]]:
+    """Ways to look for all photos, the plainest first: how many leading folders to drop, and `may_append`."""
+    yield 0, False
+    yield 0, True
+    parts = PurePosixPath(listed[0].replace("\\", "/")).parts if listed else ()
+    for dropped in range(1, len(parts)):  # instant-ngp's paths start where its converter ran
+        if needed or dropped < len(parts) - 1 or parts[dropped - 1] == root.resolve().name:
+            yield dropped, False
+
+
 def find_photos(root: Path, listed: list[str], needed: bool = True) -> dict[str, Path]:
-    """The file of each listed photo that exists. If they are `needed`, some must."""
+    """The file of each listed photo that exists and is not empty. If they are `needed`, some must."""
     require(listed or not needed, "it lists no photos")
     folder = largest(root, "images")
-    found = {name: path for name in listed if (path := find_file(candidates(root, name, folder)))}
-    if found or not needed:
-        return found
+    for dropped, may_append in _searches(root, listed, needed):
+        found = {}
+        for name in listed:
+            tail = "/".join(PurePosixPath(name.replace("\\", "/")).parts[dropped:]) if dropped else name
+            path = find_file(candidates(root, tail, folder), may_append)
+            if path and path.stat().st_size:
+                found[name] = path
+        if found:
+            require(not dropped or len(set(found.values())) == len(found), "several of its paths lead to one photo")
+            return found
+    if not needed:
+        return {}
     if folder and reduction(folder) > 1:  # LLFF renames its reduced copies, and keeps their order
         files = list_photos(folder)
-        problem = f"{len(listed)} cameras, but {len(files)} differently named photos in {folder}"
-        require(len(files) == len(listed), problem)
-        return dict(zip(sorted(listed), files, strict=True))
+        paths = in_listed_order(files, len(listed))
+        require(paths, f"{len(listed)} cameras, but {len(files)} differently named photos in {folder}; {PLACEHOLDER}")
+        return {name: path for name, path in zip(sorted(listed), paths or (), strict=True) if path}
     tried = ", ".join(map(str, candidates(root, listed[0], folder)))
     raise UserError(f"none of its {len(listed)} photos exists; for {listed[0]}, tried {tried}, with any picture suffix")
 

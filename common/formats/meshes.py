@@ -1,81 +1,45 @@
-"""Mesh files, by trimesh, as triangles that know their colour, roughness and metallic.
+"""Mesh files as triangles that know their colour, roughness and metallic. trimesh reads all but glTF.
 
 Colours are taken and written as they are stored, with no change of gamma.
 """
 
 import io
-import json
 import logging
 import re
 from codecs import BOM_UTF8
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
 
 from common.core.errors import require
 from common.core.files import write_atomically
-from common.formats.images import MAX_PIXELS, as_rgb
-from common.geometry.surfaces import Mesh, areas
+from common.formats import gltf
+from common.formats.assets import MAX_BYTES, Assets
+from common.formats.images import decode_image
+from common.geometry.surfaces import COLOUR, PLAIN, Mesh, areas, joined
 from common.geometry.surfaces import paint as paint  # released under this module's name
 from common.geometry.surfaces import sample_surface as sample_surface
 
-# ---- The files that a mesh names: materials, textures and buffers ----------------------------------------------------
-
-MAX_BYTES = 2**31
-
-
-def _is_broken_image(path: Path) -> bool:
-    """Such as the pointer that Git LFS leaves. trimesh would drop it in silence."""
-    if path.suffix.lower() not in Image.registered_extensions():
-        return False
-    with suppress(UnidentifiedImageError, Image.DecompressionBombError), Image.open(path):
-        return False
-    return True
+SUFFIXES = (".glb", ".gltf", ".obj", ".ply", ".stl", ".off")
+MAX_FACES = 10_000_000
 
 
-class Assets(dict[str, bytes]):
-    """Finds the files that a mesh names, for trimesh, and notes what it was asked for."""
-
-    def __init__(self, path: Path) -> None:
-        self.folders = [path.parent]
-        self.tried = [path]
-        self.absent: list[str] = []
-
-    def get(self, name: str) -> bytes:  # type: ignore[override]
-        written = name.strip().replace("\\", "/")
-        names = [written, unquote(written), Path(written).name, *written.split()[-1:]]  # the last: after MTL options
-        for path in dict.fromkeys(folder / name for name in names for folder in self.folders):
-            self.tried.append(path)
-            if path.is_file() and not _is_broken_image(path):
-                require(path.stat().st_size <= MAX_BYTES, f"{name} is past the limit of {MAX_BYTES:,} bytes")
-                self.folders.append(path.parent)
-                return self.setdefault(name, path.read_bytes().removeprefix(BOM_UTF8))
-        self.absent.append(name)
-        raise FileNotFoundError(None, f"{name} is missing")
-
-    __getitem__ = get
-
-
-# ---- Counting faces without parsing, as a mesh past the limit would take minutes to load -----------------------------
+def _ply_header(content: bytes) -> bytes:
+    return content[: 2**16].partition(b"end_header")[0]
 
 
 def ply_counts(content: bytes) -> dict[bytes, int]:
-    header = content[: 2**16].partition(b"end_header")[0]
-    return {name: int(count) for name, count in re.findall(rb"^element +(\w+) +(\d+)", header, re.MULTILINE)}
-
-
-def _gltf_faces(text: bytes) -> int:
-    tree = json.loads(text)
-    parts = [part for mesh in tree.get("meshes", ()) for part in mesh["primitives"] if part.get("mode", 4) == 4]
-    return sum(tree["accessors"][part.get("indices", part["attributes"]["POSITION"])]["count"] // 3 for part in parts)
+    return {name: int(count) for name, count in re.findall(rb"(?m)^element +(\w+) +(\d+)", _ply_header(content))}
 
 
 def declared_faces(content: bytes, suffix: str) -> int:
-    """A polygon counts as one, and an instanced part once, so a complete file has at least this many triangles."""
+    """Without parsing, as a mesh past the limit would take minutes to load.
+
+    A polygon counts as one, and an instanced part once, so a complete file has at least this many triangles.
+    """
     if suffix == ".obj":
         return content.count(b"\nf ")
     if suffix == ".ply":
@@ -86,14 +50,35 @@ def declared_faces(content: bytes, suffix: str) -> int:
     if suffix == ".stl":
         count = int.from_bytes(content[80:84], "little")
         return count if len(content) == 84 + 50 * count else content.count(b"outer loop")
-    return _gltf_faces(content[20 : 20 + int.from_bytes(content[12:16], "little")] if suffix == ".glb" else content)
+    tree, _ = gltf.split(content, suffix)
+    return sum(gltf.count_faces(tree, mesh) for mesh in tree.get("meshes", ()))
 
 
-# ---- Reading and writing ---------------------------------------------------------------------------------------------
+def _check_count(faces: int) -> None:
+    require(faces <= MAX_FACES, f"{faces:,} faces are past the limit of {MAX_FACES:,} for a mesh")
 
-SUFFIXES = (".glb", ".gltf", ".obj", ".ply", ".stl", ".off")
-MAX_FACES = 10_000_000
-PLAIN = (0.6, 0.6, 0.6, 1.0, 0.0)  # red, green, blue, roughness and metallic where a file gives none
+
+def _with_absolute_indices(obj: bytes) -> bytes:
+    """A negative index counts back from its own line, and trimesh would count from the file's end."""
+    counts = {b"v": 0, b"vt": 0, b"vn": 0}  # so far, in the order of a corner's indices
+
+    def absolute(index: bytes, count: int) -> bytes:
+        if not index.startswith(b"-"):
+            return index
+        require(-int(index) <= count, f"a face's index {int(index)} points before the file's start")
+        return b"%d" % (count + 1 + int(index))
+
+    lines = re.sub(rb"\\\r?\n", b" ", obj).splitlines()
+    for number, line in enumerate(lines):
+        kind, *words = line.partition(b"#")[0].split() or [b""]
+        if kind == b"f":
+            words = [b"/".join(map(absolute, corner.split(b"/"), counts.values())) for corner in words]
+        elif kind in counts:
+            counts[kind] += 1
+        else:
+            continue
+        lines[number] = b" ".join([kind, *words])
+    return b"\n".join([*lines, b""])
 
 
 def _unit(colours: Any) -> np.ndarray:
@@ -101,77 +86,93 @@ def _unit(colours: Any) -> np.ndarray:
     return colours / np.iinfo(colours.dtype).max if colours.dtype.kind in "iu" else colours
 
 
-def _material(geometry: Any, absent: list[str]) -> tuple[np.ndarray, list[tuple[slice, Any]]]:
-    """The factors [F, 3, 5] of one geometry, and its images."""
+def _own_colours(geometry: Any) -> Any:
+    """Of the corners [F, 3, 3], or something that broadcasts to that, where no texture replaces them."""
     visual = geometry.visual
-    factors = np.tile(np.array(PLAIN, np.float32), (len(geometry.faces), 3, 1))
     if visual.kind == "vertex":
-        factors[..., :3] = _unit(visual.vertex_colors)[geometry.faces]
-    elif visual.kind == "face":
-        factors[..., :3] = _unit(visual.face_colors)[:, None]
-    if visual.kind != "texture":
-        return factors, []
-    material = visual.material
-    has_uv = visual.uv is not None
-    if hasattr(material, "baseColorFactor"):  # glTF: factors, vertex colours and textures all multiply
-        colour = (1, 1, 1) if material.baseColorFactor is None else _unit(material.baseColorFactor)
-        factors[:] = *colour, *(1 if x is None else x for x in (material.roughnessFactor, material.metallicFactor))
-        if "color" in visual.vertex_attributes:
-            factors[..., :3] *= _unit(visual.vertex_attributes["color"])[geometry.faces]
-        images = [(slice(0, 3), material.baseColorTexture), (slice(3, 5), material.metallicRoughnessTexture)]
-        return factors, [(channels, image) for channels, image in images if has_uv and image is not None]
-    has_image = getattr(material.image, "format", None)  # trimesh's stand-in for a missing image has no format
-    if has_image and not has_uv:
-        absent.append("a textured material's UVs")
-    elif has_image:
-        factors[..., :3] = 1  # as in Blender, an MTL's texture replaces its Kd
-        return factors, [(slice(0, 3), material.image)]
+        return _unit(visual.vertex_colors)[geometry.faces]
+    if visual.kind == "face":
+        return _unit(visual.face_colors)[:, None]
     if "color" in geometry.vertex_attributes:
-        factors[..., :3] = _unit(geometry.vertex_attributes["color"])[geometry.faces]
-    elif "kd" in material.kwargs:
-        factors[..., :3] = material.kwargs["kd"]
-    return factors, []
+        return _unit(geometry.vertex_attributes["color"])[geometry.faces]
+    return visual.material.kwargs.get("kd", PLAIN[COLOUR]) if visual.kind == "texture" else PLAIN[COLOUR]
 
 
-def _check_count(faces: int) -> None:
-    require(faces <= MAX_FACES, f"{faces:,} faces are past the limit of {MAX_FACES:,} for a mesh")
+def _part(geometry: Any, image: Any, assets: Assets, chosen: Any = slice(None)) -> Mesh:
+    """The `chosen` faces of one of trimesh's geometries."""
+    faces = geometry.faces[chosen]
+    factors = np.tile(np.array(PLAIN, np.float32), (len(faces), 3, 1))
+    uv = getattr(geometry.visual, "uv", None)
+    if image is not None and uv is not None:
+        factors[..., COLOUR] = 1  # as in Blender, a texture replaces an MTL's Kd
+        return Mesh(geometry.vertices[faces], factors, uv[faces], [(range(len(faces)), COLOUR, assets.pixels(image))])
+    if image is not None:
+        assets.absent.append("a textured material's UVs")
+    factors[..., COLOUR] = np.broadcast_to(_own_colours(geometry), (len(geometry.faces), 3, 3))[chosen]
+    return Mesh(geometry.vertices[faces], factors, np.zeros((len(faces), 3, 2)), [])
 
 
-def read_mesh(path: Path, assets: Assets | None = None) -> Mesh:
+def _parts_by_texture(geometry: Any, names: list[bytes], assets: Assets) -> Iterator[Mesh]:
+    """Of a PLY with several textures, which each face chooses among by its `texnumber`, as in MeshLab."""
+    from trimesh.geometry import triangulate_quads
+
+    assets.features.add("textures")
+    element = geometry.metadata["_ply_raw"]["face"]
+    numbers = np.zeros(len(geometry.faces))
+    if "texnumber" in element["properties"]:
+        numbers = np.ravel(element["data"]["texnumber"])
+        corners = len(geometry.faces) // len(numbers) + 2
+        require(len(geometry.faces) % len(numbers) == 0, "it has several textures on mixed polygons; triangulate it")
+        numbers = triangulate_quads(numbers[:, None].repeat(corners, 1))[:, 0]
+    for number in np.unique(numbers).astype(int):
+        require(number < len(names), f"a face has texnumber {number}, but there are {len(names)} TextureFile comments")
+        image = None
+        with suppress(FileNotFoundError):  # which `assets` notes
+            image = decode_image(assets.get(names[number].decode())) if number >= 0 else None
+        yield _part(geometry, image, assets, numbers == number)
+
+
+def _read_with_trimesh(content: bytes, suffix: str, assets: Assets) -> list[Mesh]:
     import trimesh
 
     logging.getLogger("trimesh").setLevel(logging.ERROR)  # it prints a traceback for a missing texture
+    if suffix == ".obj" and re.search(rb"(?m)^[ \t]*f[ \t][^#\n]*-", content):
+        assets.features.add("relative indices")
+        content = _with_absolute_indices(content)
+    scene: Any = trimesh.load_scene(io.BytesIO(content), suffix[1:], resolver=assets, process=False)
+    geometries = [scene.geometry[scene.graph[node][1]] for node in scene.graph.nodes_geometry]
+    geometries = [geometry for geometry in geometries if len(getattr(geometry, "faces", ()))]
+    _check_count(sum(len(geometry.faces) for geometry in geometries))
+    names = re.findall(rb"(?im)^comment +TextureFile +(.*\S)", _ply_header(content)) if suffix == ".ply" else []
+    if len(names) > 1 and geometries:
+        return list(_parts_by_texture(geometries[0], names, assets))
+    parts = []
+    for geometry in geometries:
+        image = geometry.visual.material.image if geometry.visual.kind == "texture" else None
+        is_from_file = getattr(image, "format", None)  # trimesh's stand-in for a missing image has no format
+        parts.append(_part(geometry, image if is_from_file else None, assets))
+    return parts
+
+
+def read_mesh(path: Path, assets: Assets | None = None) -> Mesh:
     require(path.stat().st_size <= MAX_BYTES, f"it is past the limit of {MAX_BYTES:,} bytes for a mesh")
     content = path.read_bytes().removeprefix(BOM_UTF8)
     suffix = path.suffix.lower()
     declared = declared_faces(content, suffix)
     _check_count(declared)
     assets = Assets(path) if assets is None else assets
-    scene: Any = trimesh.load_scene(io.BytesIO(content), suffix[1:], resolver=assets, process=False)
-    placed = [(scene.graph[node][0], scene.geometry[scene.graph[node][1]]) for node in scene.graph.nodes_geometry]
-    placed = [(transform, geometry) for transform, geometry in placed if len(getattr(geometry, "faces", ()))]
-    count = sum(len(geometry.faces) for _, geometry in placed)
-    require(count, "it has no faces")
+    if suffix in (".glb", ".gltf"):
+        document = gltf.Document(content, suffix, assets)
+        _check_count(document.count_faces())
+        parts = list(document.parts())
+    else:
+        parts = _read_with_trimesh(content, suffix, assets)
+    require(parts, "it has no faces")
+    mesh = joined(parts)
+    count = len(mesh.triangles)
     require(count >= declared or suffix not in (".ply", ".off"), f"it is cut short: {count:,} of {declared:,} faces")
-    _check_count(count)
-    mesh = Mesh(np.empty((count, 3, 3)), np.empty((count, 3, 5), np.float32), np.zeros((count, 3, 2), np.float32), [])
-    faces = range(0)
-    decoded = {}
-    for transform, geometry in placed:
-        faces = range(faces.stop, faces.stop + len(geometry.faces))
-        order = slice(None, None, -1 if np.linalg.det(transform) < 0 else 1)  # a mirror turns faces inside out
-        factors, images = _material(geometry, assets.absent)
-        mesh.triangles[faces] = trimesh.transform_points(geometry.vertices, transform)[geometry.faces[:, order]]
-        mesh.factors[faces] = factors[:, order]
-        for channels, image in images:
-            if id(image) not in decoded:
-                pixels = image.width * image.height
-                require(pixels <= MAX_PIXELS, f"a texture is past the limit of {MAX_PIXELS:,} pixels")
-                decoded[id(image)] = np.asarray(as_rgb(image))[..., :3]
-            mesh.uv[faces] = geometry.visual.uv[geometry.faces[:, order]]
-            mesh.textures.append((faces, channels, decoded[id(image)][..., channels.start - channels.stop :]))
     require(np.isfinite(mesh.triangles).all(), "some of its vertices are not finite")
-    require(areas(mesh.triangles).sum() > 0, "its faces have no area, or are compressed with Draco")
+    require(areas(mesh.triangles).sum() > 0, "its faces have no area")
     return mesh._replace(factors=np.nan_to_num(mesh.factors).clip(0, 1), uv=np.nan_to_num(mesh.uv, posinf=0, neginf=0))
 
 

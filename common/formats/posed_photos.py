@@ -33,6 +33,7 @@ def read_capture(root: Path, format: str = "auto", colmap_path: str | None = Non
     readers = {"transforms": read_transforms, "colmap": lambda root: read_colmap(root, colmap_path), "llff": read_llff}
     capture = readers[format](root)
     capture.photos.sort(key=lambda photo: photo.name)
+    capture.photos = [photo if photo.mask else _with_mask_beside(photo) for photo in capture.photos]
     masks = largest(root, "masks")
     if masks:
         capture.photos = [photo._replace(mask=photo.mask or _find_mask(root, masks, photo)) for photo in capture.photos]
@@ -44,8 +45,18 @@ def read_capture(root: Path, format: str = "auto", colmap_path: str | None = Non
         say(f"data: {root}, format {format}: {len(capture.photos)} photos, {masked} with masks, {skipped} skipped")
     if skipped:
         listed = skipped + len(capture.photos)
-        warn(f"{root}: {skipped} of {listed} listed photos do not exist, such as {capture.skipped[0]}")
+        where = f"{root}: " if quiet else ""
+        warn(f"{where}{skipped} of {listed} listed photos do not exist, such as {capture.skipped[0]}")
     return capture
+
+
+def _with_mask_beside(photo: Photo) -> Photo:
+    """instant-ngp keeps a.jpg's mask in dynamic_mask_a.png, and COLMAP in a.jpg.png."""
+    path = Path(str(photo.source))
+    for name, is_inverted in ((f"dynamic_mask_{path.stem}.png", True), (f"{path.name}.png", False)):
+        if path.with_name(name).is_file():
+            return photo._replace(mask=path.with_name(name), mask_is_inverted=is_inverted)
+    return photo
 
 
 def _find_mask(root: Path, masks: Path, photo: Photo) -> Path | None:

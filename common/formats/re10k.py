@@ -19,11 +19,16 @@ from common.formats.scenes import Scene, Scenes
 SOURCE = "https://github.com/dcharatan/pixelsplat#acquiring-datasets"
 
 
-def read_re10k(root: Path, split: str, size: tuple[int, int], eval_index: Path | None = None) -> Scenes:
-    """Frames are resized and centre-cropped to `size`. There is no validation set: test/ serves as both."""
+def read_re10k(
+    root: Path, split: str, size: tuple[int, int], eval_index: Path | None = None, inputs: int | None = None
+) -> Scenes:
+    """Frames are resized and centre-cropped to `size`. There is no validation set: test/ serves as both.
+
+    Each entry of `eval_index` must have as many context frames as there are `inputs`.
+    """
     folder = root / ("train" if split == "train" else "test")
     require((folder / "index.json").exists(), f"{folder} has no index.json; RealEstate10K's chunks are at {SOURCE}")
-    views = _read_eval_index(eval_index) if eval_index and split != "train" else None
+    views = _read_eval_index(eval_index, inputs) if eval_index and split != "train" else None
     chunks = defaultdict(list)
     with reading(folder / "index.json"):
         for key, name in sorted(json.loads((folder / "index.json").read_bytes()).items()):
@@ -37,10 +42,18 @@ def read_re10k(root: Path, split: str, size: tuple[int, int], eval_index: Path |
     return Scenes(partial(_read_scene, clips, size), sizes, [f"{path.name} {chunks[path][0]}" for path in present])
 
 
-def _read_eval_index(path: Path) -> dict[str, list[int]]:
+def _read_eval_index(path: Path, inputs: int | None) -> dict[str, list[int]]:
+    """Each clip's context frames, then its other targets."""
+    views = {}
     with reading(path):
-        entries = json.loads(path.read_bytes()).items()
-        return {key: [*map(int, entry["context"]), *map(int, entry["target"])] for key, entry in entries if entry}
+        for key, entry in json.loads(path.read_bytes()).items():
+            context = [int(frame) for frame in entry["context"]] if entry else []
+            targets = [int(frame) for frame in entry["target"] if int(frame) not in context] if entry else []
+            if targets:
+                problem = f"clip {key} has {len(context)} context frames, but data.num_input_views is {inputs}"
+                require(inputs in (None, len(context)), problem)
+                views[key] = context + targets
+    return views
 
 
 @lru_cache(maxsize=2 * OPEN_FILES)
@@ -56,6 +69,8 @@ def _read_scene(clips: list[tuple[Path, str, list[int] | None]], size: tuple[int
         frames = clip["images"]
         require(cameras.shape == (len(frames), 18), f"clip {key} needs 18 camera values for each of its frames")
         require(all(0 <= view < len(frames) for view in eval_views or ()), f"clip {key} lacks a frame of the index")
+        problem = f"the intrinsics of clip {key} seem to be in pixels; normalise them by the width and the height"
+        require(not (np.abs(cameras[:, 2:4]) > 2).any(), problem)  # a principal point should be near 0.5
         stored_wh = np.array(open_image(frames[0].numpy().tobytes()).size)
         wanted_wh = np.array(size[::-1])
         zoom = max(wanted_wh / stored_wh)

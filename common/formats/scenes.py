@@ -1,6 +1,8 @@
 """What every reader of many scenes returns. To add a format, write a function that returns `Scenes`."""
 
+import hashlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.core.errors import reading, require
+from common.core.errors import UserError, reading, require
 from common.core.order import evenly_spaced
 from common.geometry.cameras import Cameras
 
@@ -64,6 +66,17 @@ class Scenes:
 
     def __len__(self) -> int:
         return sum(self.file_sizes)
+
+    def contents(self, count: int = 8) -> dict[str, list[str]]:
+        """Hashes of the first view of a few scenes, by which a resume tells other data under the same names."""
+        found = {}
+        for index in evenly_spaced(len(self), 0 if self.files == ["demo"] else count):  # tracing varies with the CPU
+            with suppress(UserError):  # it is named where it is used
+                scene = self.read(index)
+                image, camera = scene.load([0])
+                arrays = image, camera.world_to_camera.half(), camera.intrinsics.half()  # rounding errors do not count
+                found[scene.name] = [hashlib.sha256(b"".join(x.numpy().tobytes() for x in arrays)).hexdigest()]
+        return found
 
     def chosen(self, limit: int | None) -> Sequence[int]:
         """The scenes to evaluate or draw, if there may be only `limit`."""

@@ -16,6 +16,7 @@ from common.formats.capture import (
     find_photos,
     largest,
     make_photo,
+    read_points,
     reduction,
     stored_width_height,
 )
@@ -44,7 +45,7 @@ def read_transforms(root: Path) -> Capture:
             capture.splits |= {split: set(frames)} if split else _listed_splits(top, set(frames))
         cloud = root / _name(top.get("ply_file_path") or "")
         if cloud.is_file():
-            capture.points = _read_points(cloud)
+            capture.points = read_points(cloud)
     return capture
 
 
@@ -59,13 +60,6 @@ def _listed_splits(top: dict[str, Any], frames: set[str]) -> dict[str, set[str]]
         if strays:
             raise UserError(f"{split}_filenames has {strays[0]}, which is no frame's file_path")
     return splits
-
-
-def _read_points(path: Path) -> np.ndarray:
-    import trimesh
-
-    with reading(path):
-        return np.asarray(getattr(trimesh.load(path, process=False), "vertices", np.zeros((0, 3))))
 
 
 def _focal(sources: list[dict[str, Any]], axis: str, extent: float) -> float | None:
@@ -85,7 +79,7 @@ def _photo(root: Path, name: str, path: Path, frame: dict[str, Any], top: dict[s
     with reading(f"frame {name}"):
         frame, top = ({key: value for key, value in part.items() if value is not None} for part in (frame, top))
         keys = top | frame
-        lens = next((key for key in OTHER_LENSES if keys.get(key)), keys.get("camera_model", "PINHOLE"))
+        lens = next((key for key in OTHER_LENSES if keys.get(key)), keys.get("camera_model", "").strip() or "PINHOLE")
         require(lens.upper() in PINHOLES, f"{lens} cameras are not supported; undistort the photos to pinholes first")
         listed_folder = Path(name).parent
         zoom = reduction(path.parent) / reduction(listed_folder)
@@ -106,6 +100,7 @@ def _photo(root: Path, name: str, path: Path, frame: dict[str, Any], top: dict[s
         mask = None
         if frame.get("mask_path"):
             mask = find_file(candidates(root, frame["mask_path"], largest(root, "masks")))
+            mask = mask or find_file(candidates(root, "../" + frame["mask_path"], largest(root, "masks")))  # any tail
             require(mask, f"its mask {frame['mask_path']} does not exist")
     pose = matrix[:3] * [1, -1, -1, 1]  # from OpenGL's axes
     return make_photo(name, path, pose, (width, height), pinhole, distortion)._replace(mask=mask)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from common.core.errors import reading, require
 from common.core.ranks import warn
-from common.data.cloud_sets import MESH_POINTS, SYNSETS, Cloud, rescaled
+from common.data.cloud_sets import MESH_POINTS, SYNSETS, Cloud, rescaled, usual_clouds
 from common.evaluation.pictures import heat_map
 from common.formats import clouds
 
@@ -109,7 +109,7 @@ def _find_classes(shapes: Sequence[Cloud]) -> tuple[str, ...]:
 
 def _find_box(shapes: Sequence[Cloud]) -> tuple[float, ...]:
     """The centre and half-width of a cube around the shapes, bar the outermost hundredth on each side."""
-    every = (cloud.load() for cloud in shapes)
+    every = (cloud.load() for cloud in usual_clouds(shapes))
     boxes = np.array([(points.min(0), points.max(0)) for points in every])  # [shapes, 2, 3]
     low = np.quantile(boxes[:, 0], 0.01, axis=0)
     high = np.quantile(boxes[:, 1], 0.99, axis=0)

@@ -6,6 +6,7 @@ ball     any other: all of space, drawn in to radius arctan |x| around what the 
 """
 
 import math
+from itertools import compress
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.core.errors import require
+from common.core.ranks import warn
 from common.data.photos import Photos, Views
 from common.geometry import camera_paths, cameras
 
@@ -109,11 +111,46 @@ def _steps(first: Tensor, last: Tensor, step: Tensor) -> Tensor:
 # ---- Fitting a space. It follows from cameras and depths, so moving, turning or scaling a scene changes nothing ------
 
 FORWARD_FACING = math.cos(math.radians(30))  # no camera turns further than this from the mean
+LEAST_TO_JUDGE = 6  # cameras, for one to count as a stray
 
 
 def world_to_camera(views: Views) -> Tensor:
     poses = torch.from_numpy(views.poses)
     return cameras.invert(cameras.rigid(poses[..., :3], poses[..., 3]))
+
+
+def _beyond_the_rest(values: np.ndarray) -> np.ndarray:
+    """Which are over twice as large as all but the largest tenth."""
+    rest = np.sort(values)[: -max(len(values) // 10, 1)]
+    return values > 2 * rest[-1]
+
+
+def strays(views: Views) -> np.ndarray:
+    """Which cameras stand far from all the others or, if those face one way, face another. COLMAP often leaves one."""
+    if len(views) < LEAST_TO_JUDGE:
+        return np.zeros(len(views), bool)
+    position, forward = views.poses[:, :, 3], views.poses[:, :, 2]
+    distance = np.linalg.norm(position - np.median(position, 0), axis=1)
+    ahead = forward.mean(0)
+    cosine = (forward @ ahead / (np.linalg.norm(ahead) + 1e-12)).clip(-1, 1)
+    is_turned = _beyond_the_rest(np.arccos(cosine)) & (cosine < FORWARD_FACING)
+    is_far = _beyond_the_rest(distance)
+    return is_turned | (is_far & (distance[~is_far].max() > 0))  # else only they give any depth
+
+
+def warn_of_strays(views: Views) -> None:
+    names = ", ".join(photo.name for photo in compress(views.photos, strays(views)))
+    if names:
+        problem = f"the cameras of {names} are far from the others, or face away, so the space is fitted without them"
+        warn(f"{problem}; if their poses are wrong, remove these photos")
+
+
+def _without_strays(views: Views) -> Views:
+    is_stray = strays(views)
+    if not is_stray.any():
+        return views
+    first = views.photos[0].width_height
+    return Views(list(compress(views.photos, ~is_stray)), downscale=first[0] / views.widths_heights[0, 0])
 
 
 def _depths(views: Views, points: np.ndarray | None) -> np.ndarray | None:
@@ -147,9 +184,10 @@ def _frustum(views: Views, frame: Tensor, near: float, pixel: float) -> Space | 
 
 
 def fit_space(photos: Photos, points: np.ndarray | None) -> Space:
-    poses = world_to_camera(photos)
-    depths = _depths(photos, points)
-    focal = float(np.median(photos.pinholes[:, :2]))
+    views = _without_strays(photos)
+    poses = world_to_camera(views)
+    depths = _depths(views, points)
+    focal = float(np.median(views.pinholes[:, :2]))
     position = cameras.invert(poses)[:, :3, 3]
     forward = poses[:, 2, :3]
     middle = position.mean(0)
@@ -169,7 +207,7 @@ def fit_space(photos: Photos, points: np.ndarray | None) -> Space:
     if (forward @ ahead).min() > FORWARD_FACING:
         near = min(distance / 2, 3 * spread) if depths is None else 0.8 * depths[:, 0].min()
         frame = _frame(cameras.look_at(middle, middle + ahead, up)[:3, :3], middle, spread)
-        frustum = _frustum(photos, frame, near / spread, 1 / focal)
+        frustum = _frustum(views, frame, near / spread, 1 / focal)
         if frustum:
             return frustum
 
@@ -178,7 +216,7 @@ def fit_space(photos: Photos, points: np.ndarray | None) -> Space:
     cube = torch.tensor([[-1.0] * 3, [1.0] * 3])
     is_cut_out = photos.has_alpha and (photos.bytes[::101, 3] == 0).mean() > 0.05  # by a sample of the pixels
     if converge and is_cut_out:
-        half_view = float(np.median((photos.widths_heights / 2 / photos.pinholes[:, :2]).max(1)))  # as a tangent
+        half_view = float(np.median((views.widths_heights / 2 / views.pinholes[:, :2]).max(1)))  # as a tangent
         unit = 1.15 * distance * half_view  # a little more than the photos show
         return Space("box", _frame(axes, focus, unit), cube, distance / 10 / unit, distance / focal / unit)
     near = distance / 4 if depths is None else 0.7 * depths[:, 0].min()
@@ -188,6 +226,7 @@ def fit_space(photos: Photos, points: np.ndarray | None) -> Space:
 
 def film_views(views: Views, space: Space, downscale: float, frames: int = 48) -> Views:
     """Cameras, at most 640 pixels wide, on a spiral if the capture is forward-facing and else on an orbit."""
+    views = _without_strays(views)
     poses = world_to_camera(views)
     if space.kind == "frustum":
         path = camera_paths.spiral(poses, 2 * space.near * space.unit(), frames)

@@ -3,8 +3,7 @@
 import json
 import math
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,8 +14,8 @@ from tqdm import tqdm
 
 from common.core import signals
 from common.core.config import plain
-from common.core.errors import UserError, first_line, printable
-from common.core.files import write_atomically
+from common.core.errors import UserError, first_line
+from common.core.files import set_aside, write_atomically
 from common.core.ranks import mean_across_ranks, on_first_rank, rank, say, warn, world_size
 from common.core.signals import children_ignore_stop_signals
 from common.evaluation.pictures import save_picture
@@ -46,20 +45,16 @@ def format_scores(scores: dict[str, float]) -> str:
     return "  ".join(f"{key} {value:.4g}" for key, value in scores.items())
 
 
-def progress(items: Sequence[T], title: str, shown: bool = True) -> Iterator[T]:
-    """The items, with a bar on a terminal, or else a plain line every ten seconds."""
-    title = printable(title)
-    if sys.stderr.isatty() and world_size() == 1:
-        yield from tqdm(items, title, leave=False, dynamic_ncols=True, disable=not shown)
-        return
-    began = said = time.monotonic()
-    for done, item in enumerate(items, 1):
-        yield item
-        now = time.monotonic()
-        if shown and (now > said + 10 or done == len(items)):
-            said = now
-            left = (now - began) / done * (len(items) - done)
-            print(f"{title}  {done}/{len(items)}  {tqdm.format_interval(left)} left", flush=True)
+def _our_row(line: bytes) -> dict[str, Any] | None:
+    """None for a line that somebody else wrote. One of ours that a kill or a full disk cut short lies in the future."""
+    start = b'{"it": '
+    if not start.startswith(line.rstrip()[: len(start)]):
+        return None
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return {"it": math.inf}
+    return row if {"t", "split"} <= row.keys() else None
 
 
 class Log:
@@ -78,16 +73,16 @@ class Log:
 
     def _rewind(self) -> tuple[list[str], bool]:
         lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
+        if lines and not self.run.resumed:  # another program's, or of a run whose checkpoints are gone
+            say(f"{self.path} is kept as {set_aside(self.path).name}")
+            return [], False
         kept = []
         splits = []  # that have a row for the checkpoint's step
-        for line in lines if self.run.resumed else []:
-            try:
-                row = json.loads(line)
-            except ValueError:  # cut short by a kill or a full disk
-                continue
-            if row["it"] <= self.start:
+        for line in lines:
+            row = _our_row(line)
+            if row is None or row["it"] <= self.start:
                 kept.append(line.rstrip() + b"\n")
-            if row["it"] == self.start:
+            if row is not None and row["it"] == self.start:
                 splits.append(row["split"])
         if kept != lines:
             write_atomically(self.path, b"".join(kept))
@@ -102,9 +97,9 @@ class Log:
 
     def begin(self, wandb: bool, initials: str | None) -> None:
         self.run.write_config()
+        self._title = initials and process_title(initials, self.run.folder.name, self.end - self.start)
         if rank() == 0:
             self._wandb = Wandb(self.run) if wandb else None
-            self._title = initials and process_title(initials, self.run.folder.name, self.end - self.start)
             to_file = not sys.stderr.isatty()
             self._bar = tqdm(total=self.end, initial=self.start, bar_format=BAR, dynamic_ncols=True, disable=to_file)
 
@@ -123,7 +118,10 @@ class Log:
         self._window = []
         if not mean:
             return
-        self._write("train", mean | {"lr": lr, "epoch": epoch, "skipped": self.run.skipped})
+        counts = {"lr": lr, "epoch": epoch, "skipped": self.run.skipped}
+        if self.run.skipped_records:
+            counts["skipped_records"] = self.run.skipped_records
+        self._write("train", mean | counts)
         text = f"epoch {epoch:.2f} loss {mean.get('loss', math.nan):.3g} lr {lr:.1e}"
         text += f" data {mean['data_time'] * 1e3:.0f}ms compute {mean['compute_time'] * 1e3:.0f}ms"
         if self._bar.disable:
@@ -149,10 +147,12 @@ class Log:
     def close(self) -> None:
         self._bar.close()
         is_done = self.run.it == self.end and not signals.received  # else the last evaluation may be missing
-        outcome = "finished" if is_done else "stopped; the same command resumes"
-        say(f"{self.run.folder} is saved at it {self.run.it}: {outcome}")
         if self._wandb:
             self._wandb.finish()
+        if is_done:
+            self.run.check_last_steps()
+        outcome = "finished" if is_done else "stopped; the same command resumes"
+        say(f"{self.run.folder} is saved at it {self.run.it}: {outcome}")
 
     def _picture_path(self, name: str) -> Path:
         return self.run.folder / "vis" / f"{name}_{self.run.it:07d}.png"
@@ -186,15 +186,21 @@ class Wandb:
         name = "/".join(run.folder.resolve().parts[-2 if run.folder.name.startswith("seed") else -1 :])
         options: dict[str, Any] = {"id": run.id, "name": name, "dir": run.folder, "resume": "allow"}
         options["settings"] = wandb.Settings(quiet=True)
-        with children_ignore_stop_signals():
-            wandb.setup()  # starts its helper process
+
+        def start(**mode: Any) -> None:
+            with children_ignore_stop_signals():
+                wandb.setup()  # starts its helper process
+            self.run = wandb.init(**options, **mode)
+            self.run.config.update(plain(run.config), allow_val_change=True)
+            self.run.define_metric("*", step_metric="it")  # wandb's own step would drop rows after a resume
+
         try:
-            self.run = wandb.init(**options)
-        except wandb.Error as error:
+            start()
+        except Exception as error:
             warn(f"wandb could not connect ({first_line(error)}); logging offline, for `wandb sync`")
-            self.run = wandb.init(**options, mode="offline")
-        self.run.config.update(plain(run.config), allow_val_change=True)
-        self.run.define_metric("*", step_metric="it")  # wandb's own step would drop rows after a resume
+            with suppress(Exception):
+                wandb.teardown()  # its helper would take the run's id to be in use
+            self._try(lambda: start(mode="offline"))
 
     def log(self, row: dict[str, Any]) -> None:
         values = {f"{row['split']}/{key}": value for key, value in row.items() if key not in ("it", "split")}
@@ -204,7 +210,7 @@ class Wandb:
         self._try(lambda: self.run.log({"it": it, f"vis/{name}": self.image(str(path))}))
 
     def finish(self) -> None:
-        self._try(self.run.finish)
+        self._try(lambda: self.run.finish())
         with suppress(Exception):  # left to wandb's exit hook, a dead helper would print a traceback
             self.teardown()
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from common.core.errors import UserError
-from common.data import primitive_fitting, primitive_sets
+from common.data import prepared, primitive_fitting, primitive_sets
 from common.data.prepared import find_files, split_of
 from common.data.primitive_sets import fit_folder, folder_shapes
 from common.formats import meshes
@@ -148,3 +148,15 @@ def test_an_edit_to_the_fitting_code_gives_new_fits_and_a_comment_does_not(tmp_p
 def test_the_fitting_code_is_that_of_its_version():
     """After an edit, set FIT_CODE to the new value. Raise FIT_VERSION too if fits have changed."""
     assert primitive_sets.fitting_code() == primitive_sets.FIT_CODE
+
+
+def test_fitting_takes_the_jobs_cores_and_not_the_nodes(data, summary, monkeypatch):
+    asked = []
+    monkeypatch.setattr("os.cpu_count", lambda: 128)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1}, raising=False)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setattr(
+        prepared, "prefetch", lambda make, indices, workers, _: asked.append(workers) or map(make, indices)
+    )
+    summary()
+    assert asked in ([1], [0])  # 0 under a quota of one core

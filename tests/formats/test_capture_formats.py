@@ -1,5 +1,6 @@
 import math
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pycolmap
@@ -198,7 +199,7 @@ def test_reduced_photos_without_a_stated_size(tmp_path):
 
 def test_unequal_counts_are_refused_with_both(tmp_path):
     assert_dots_point_at_mark(load(write_llff(tmp_path, reduced=8)))
-    (tmp_path / "images_8/image004.png").unlink()
+    (tmp_path / "images_8/image008.png").unlink()  # the last, so that no gap tells which is gone
     with pytest.raises(UserError, match=r"9 poses, but .* has 8 photos"):
         load(tmp_path)
     shutil.rmtree(write_colmap(tmp_path) / "images")
@@ -339,3 +340,38 @@ def test_split_files_beside_a_plain_one_are_obeyed_or_skipped_if_their_photos_ar
     write_transforms(tmp_path, name="transforms_val.json", frames=[frame(20)])
     assert names(tmp_path) == {"train": [0, 1, 2, 4, 5, 6, 7, 8], "val": [3], "test": [3]}
     assert read_capture(tmp_path).skipped == ["images/20.png"]
+
+
+@pytest.mark.parametrize(
+    "name, leave_out", [("image004.png", Path.unlink), ("image000.png", lambda path: path.write_bytes(b""))]
+)
+def test_a_damaged_llff_photo_can_be_left_out(tmp_path, name, leave_out):
+    (path := write_llff(tmp_path) / "images" / name).write_bytes(b"damaged")
+    with pytest.raises(UserError, match=f"{name}.*keep an empty file"):
+        load(tmp_path)
+    leave_out(path)
+    assert_dots_point_at_mark(load(tmp_path), count=8)
+
+
+@pytest.mark.parametrize(
+    "suffix, make",
+    [
+        ("png", lambda kept: np.dstack([np.zeros((*kept.shape, 3)), 255 * kept]).astype("u1")),
+        ("png", lambda kept: np.dstack([np.full(kept.shape, 255), 255 * kept]).astype("u1")),
+        ("png", lambda kept: kept.astype("u2")),
+        ("tif", lambda kept: kept.astype("f4")),
+        ("tif", lambda kept: kept.astype("i4")),
+    ],
+)
+def test_masks_in_alpha_or_of_any_depth(tmp_path, suffix, make):
+    kept = np.tile(np.arange(WIDTH) >= 21, (HEIGHT, 1))
+    (write_transforms(tmp_path) / "masks").mkdir()
+    Image.fromarray(make(kept)).save(tmp_path / f"masks/01.{suffix}")
+    photos = load(tmp_path)
+    assert np.array_equal(photos.colours(photos.pixels_of(1))[2].reshape(kept.shape), kept)
+
+
+def test_photos_too_large_for_memory_are_refused_at_once(tmp_path):
+    photos = [photo._replace(width_height=(10**6, 10**6)) for photo in read_capture(write_transforms(tmp_path)).photos]
+    with pytest.raises(UserError, match=r"27000.0 GB.*data.downscale"):
+        Photos(photos)

@@ -1,5 +1,6 @@
 """Image files of every kind."""
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -24,3 +25,15 @@ def test_every_kind_of_png_gives_its_colours(tmp_path, image, colour):
 def test_an_image_past_the_limit_is_refused_from_its_header():
     with pytest.raises(UserError, match="limit of 256,000,000 pixels"):
         read_rgb(b"P6 20000 20000 255 ")
+
+
+def test_floats_run_from_0_to_1(tmp_path):
+    Image.fromarray(np.array([[0, 0.2, 1]], "f4")).save(tmp_path / "a.tif")
+    assert read_rgb(tmp_path / "a.tif")[0, :, 0].tolist() == [0, 51, 255]
+
+
+@pytest.mark.parametrize("values", [np.array([[0, 200]], "f4"), np.array([[0, 200]], "i4"), np.array([[np.nan]], "f4")])
+def test_an_unclear_range_is_refused(tmp_path, values):
+    Image.fromarray(values).save(tmp_path / "a.tif")
+    with pytest.raises(UserError, match="its values run from"):
+        read_rgb(tmp_path / "a.tif")

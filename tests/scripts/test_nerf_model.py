@@ -13,7 +13,7 @@ from common.data.demo_scenes import demo_capture
 from common.data.photos import Photos
 from common.evaluation import metrics
 from common.geometry import cameras
-from common.methods.spaces import fit_space
+from common.methods.spaces import fit_space, warn_of_strays
 from common.training.run import fingerprint, warn_of_other_data
 from tests.jobs import ROOT, Job
 
@@ -275,3 +275,14 @@ def test_a_gpu_renders_what_the_cpu_does(kind):
     on_gpu.load_state_dict(model.state_dict())
     images = [nerf.render_view(field, photos, 0, config).colour.cpu() for field in (model, on_gpu)]
     torch.testing.assert_close(*images, atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kind, columns", [*((kind, [1, 1, 1, 30]) for kind in KINDS), ("frustum", [-1, 1, -1, 1])])
+def test_a_stray_camera_is_named_and_leaves_the_space_alone(capsys, kind, columns):
+    photos = capture(kind)
+    warn_of_strays(Photos(photos))
+    assert not capsys.readouterr().err
+    with_stray = Photos([*photos, photos[3]._replace(name="odd", camera_to_world=photos[3].camera_to_world * columns)])
+    torch.testing.assert_close(fit_space(with_stray, None).state_dict(), fit_space(Photos(photos), None).state_dict())
+    warn_of_strays(with_stray)
+    assert "the cameras of odd are far" in capsys.readouterr().err

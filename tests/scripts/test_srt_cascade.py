@@ -247,8 +247,8 @@ def test_two_ranks_score_as_one_and_film_every_capture(trained, tmp_path):
     scores = job.scores(data / "val", "--checkpoint", unbroken.folder / "model.pt", "--render", ranks=2)
     assert untimed(scores) == untimed(unbroken.rows("val")[-1])
     first, second = sorted((job.folder / "render").iterdir())
-    assert sorted(path.name for path in first.iterdir()) == ["0000_00.png", "0008_08.png", "film.mp4"]
-    with av.open(second / "film.mp4") as film:
+    assert sorted(path.name for path in first.iterdir()) == ["0000_00.png", "0008_08.png", "film_6_frames.mp4"]
+    with av.open(second / "film_6_frames.mp4") as film:
         frames = [frame.to_ndarray(format="rgb24") for frame in film.decode(video=0)]
     assert len({frame.tobytes() for frame in frames}) == 6 and frames[0].shape == (48, 64, 3)
 

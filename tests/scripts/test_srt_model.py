@@ -1,5 +1,6 @@
 import math
 import multiprocessing
+import re
 
 import numpy as np
 import pytest
@@ -316,3 +317,16 @@ def test_redoing_part_of_the_mlp_changes_no_gradient_and_adds_no_product(monkeyp
         results.append(([weight.grad for weight in model.parameters()], counter.get_total_flops()))
         model.zero_grad()
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_the_documented_distance_fits_nmrs_cameras(capsys):
+    (stated,) = re.findall(r"dataset=nmr model.args.camera_distance=([\d.]+)", (ROOT / "docs/srt.md").read_text())
+    positions = 2.732 * torch.nn.functional.normalize(torch.randn(24, 3).double(), dim=1)
+    poses = cameras.look_at(positions, 0 * positions, torch.tensor([0, 1.0, 0]).double())
+    camera_paths.check_distance(poses.numpy(), float(stated))
+    assert not capsys.readouterr().err
+
+
+def test_downsampling_to_nothing_names_its_key():
+    with pytest.raises(UserError, match=r"data\.downsample=9 leaves no pixel"):
+        tiny("srt", "data.downsample=9")

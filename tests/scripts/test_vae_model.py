@@ -168,3 +168,12 @@ def test_a_gpu_scores_and_draws_what_the_cpu_does(overrides):
         results.append((scores, np.asarray(vae.visualize(model, shapes["val"], config, device, 1), float)))
     assert results[1][0] == pytest.approx(results[0][0], rel=1e-2)
     assert np.abs(results[1][1] - results[0][1]).mean() < 2
+
+
+def test_each_patch_has_an_augmentation_of_its_own_that_keeps_its_nodes_in_place():
+    cube = sample_nodes(
+        torch.tensor([[0.1, 0.2, 0.4, 0.8]]), lambda points: np.c_[np.abs(points).prod(1), [[1, 2, 3, 4, 5]] * 512]
+    )
+    moved = vae.augment(Primitives(*(part.repeat_interleave(999, 0) for part in cube)), np.random.default_rng(0))
+    assert len(moved.srt.unique(dim=0)) == 48 and len(moved.values[:, 1:, 0, 0, 0].unique(dim=0)) == 6
+    torch.testing.assert_close(moved.values[:, 0], node_positions(moved.srt).abs().prod(-1))

@@ -32,12 +32,33 @@ def test_training_outlives_wandb_with_one_warning(job):
     assert result.stderr.count("warning: wandb failed") == 1 and "Traceback" not in result.stderr
 
 
-def test_rtpt_sets_the_title_on_a_resume(copy):
-    process = copy.start("training.max_it=1e5", "--rtpt", "AB")
+def test_rtpt_sets_every_ranks_title_on_a_resume(copy):
+    process = copy.start("training.max_it=1e5", "--rtpt", "AB", ranks=2)
     copy.wait_until_training(process)
     try:
-        title = output_of("ps", "-ww", "-o", "args=", "-p", process.pid)
+        ranks = output_of("pgrep", "-P", process.pid).split()
+        titles = [output_of("ps", "-ww", "-o", "args=", "-p", pid) for pid in ranks]
     finally:
         process.terminate()
-    assert title.startswith("@AB_run") and copy.checkpoint()["config"]["training"]["model_selection_metric"] in title
-    assert finish(process).returncode == 0
+    metric = copy.checkpoint()["config"]["training"]["model_selection_metric"]
+    assert [title.startswith("@AB_run") and metric in title for title in titles] == [True, True]
+    assert "FutureWarning" not in finish(process).stderr
+
+
+FAIL_ONCE_REGISTERED = """
+import wandb
+def init(real=wandb.init, **options):
+    run = real(**options)
+    if "mode" not in options:  # the helper process now knows the id, and this one forgets the run
+        run._wl.remove_active_run(run)
+        wandb.run = None
+        raise wandb.errors.CommError("timed out")
+    return run
+wandb.init = init
+"""
+
+
+def test_without_a_connection_wandb_logs_offline(job):
+    result = job.altered(FAIL_ONCE_REGISTERED).run("--wandb", "--exit-after", 2)
+    assert "could not connect (timed out)" in result.stderr and "wandb failed" not in result.stderr
+    assert any(b"train/loss" in path.read_bytes() for path in job.folder.glob("wandb/offline-run-*/*.wandb"))

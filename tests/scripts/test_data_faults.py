@@ -1,0 +1,121 @@
+"""Data that fails in mid-run, on real processes: the run is saved first, and the advice works."""
+
+import pickle
+import re
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.jobs import Job, assert_same_bits, contents, finish
+from tests.mesh_files import write_boxes
+from tests.scene_files import write_msn, write_nmr
+
+RARELY = ("training.checkpoint_every=0", "training.validate_every=0", "training.visualize_every=0")
+MSN = ("data.dataset=msn", "training.batch_size=2", *RARELY)
+
+AFTER_THREE_STEPS = """
+def train_step(model, optimizer, scaler, config, batch, it, end_phase, step=train_step):
+    if it == 2 and ranks.rank() == ranks.world_size() - 1:
+        import multiprocessing, shutil
+        {action}
+        time.sleep(0.2)  # so that torch's handler of dead workers would fire here
+    return step(model, optimizer, scaler, config, batch, it, end_phase)
+"""
+
+
+def damage_last_record(shard):
+    shard.write_bytes(shard.read_bytes()[:-4] + bytes(4))
+
+
+@pytest.mark.parametrize("ranks", [0, 2])
+def test_a_damaged_record_saves_the_run_which_can_then_skip_it(tmp_path, ranks):
+    job, data = Job("srt", tmp_path / "run"), write_msn(tmp_path / "data", train=(9, 9))
+    damage_last_record(shard := next(data.glob("*train*00001-of*")))
+    result = finish(job.start(data, *MSN, "training.max_it=20", ranks=ranks))
+    assert result.returncode and f"{shard}: record 8: its data is corrupt" in result.stderr
+    assert job.checkpoint()["it"] == job.rows()[-1]["it"] > 0 and "training.max_bad_records" in result.stderr
+    damage_last_record(next(data.glob("*val*")))
+    result = job.run(data, *MSN, "--exit-after", 18, "training.max_bad_records=1")
+    assert result.stderr.count(f"skipping {shard}") == 1
+    assert job.rows("train")[-1]["skipped_records"] == 2 and job.rows("val")  # once in each epoch
+
+
+@pytest.mark.parametrize("ranks", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_killed_worker_saves_sound_weights(finished, job, ranks):
+    killing = job.altered(AFTER_THREE_STEPS.format(action="multiprocessing.active_children()[0].kill()"))
+    result = finish(killing.start(*RARELY, "training.num_workers=1", ranks=ranks))
+    assert result.returncode and re.search("error: DataLoader worker.*training.num_workers", result.stderr)
+    assert job.checkpoint()["it"] == job.rows()[-1]["it"] >= 3
+    if not ranks:
+        job.run()
+        assert_same_bits(job.checkpoint(), finished.checkpoint())
+
+
+def write_data(name, root):
+    if name == "srt":
+        return write_msn(root), "data.dataset=msn"
+    if name == "vae":
+        write_boxes(root, range(5))
+        return root, "data.dataset=meshes", f"data.cache_dir={root.parent}/cache"
+    root.mkdir()
+    for number in range(12):
+        np.save(root / f"{number}.npy", np.random.default_rng(number).random((20, 3)))
+    return root, "data.dataset=shapes"
+
+
+@pytest.mark.parametrize("name", ["srt", pytest.param("vae", marks=pytest.mark.slow), "prior"])
+def test_a_vanished_folder_saves_the_run(tmp_path, name):
+    words = write_data(name, tmp_path / "data")
+    job = Job(name, tmp_path / "run").altered(
+        AFTER_THREE_STEPS.format(action=f"shutil.rmtree('{'cache' if name == 'vae' else 'data'}')")
+    )
+    result = finish(job.start(*words, *RARELY, "training.max_bad_records=100"))
+    assert result.returncode == 1 and "No such file" in result.stderr and "Traceback" not in result.stderr
+    assert job.checkpoint()["it"] == 3
+
+
+def test_deleting_nmrs_damaged_file_lets_the_run_go_on(tmp_path):
+    job, data = Job("srt", tmp_path / "run"), write_nmr(tmp_path / "data", objects=6)
+    (image := data / "02691156/object4/image/0002.png").write_bytes(b"x")
+    assert str(image) in job.refusal(data, "data.dataset=nmr")
+    for path in (image, data / "02691156/object2/cameras.npz"):
+        path.unlink()
+    assert job.run(data, "data.dataset=nmr", "--exit-after", 2).stderr.count("warning: skipping") >= 2
+    assert job.rows("train")[-1]["skipped_records"] == 6
+
+
+MEASURE_PICKLES = """
+import pickle
+def broadcast(objects, send=dist.broadcast_object_list):
+    send(objects)
+    print("pickle:", len(pickle.dumps(objects)))
+dist.broadcast_object_list = broadcast
+"""
+
+
+def test_a_resume_sends_no_tensor_in_a_pickle(tmp_path):
+    job, wide = Job("srt", tmp_path / "run"), ("model.args.render_dim=512", *RARELY, "--max-eval", 1)
+    job.run(*wide, "--exit-after", 1)
+    sizes = re.findall(r"pickle: (\d+)", job.altered(MEASURE_PICKLES).run(*wide, "--exit-after", 2, ranks=2).stdout)
+    assert 0 < max(map(int, sizes)) < len(pickle.dumps(job.checkpoint())) / 20
+
+
+def test_a_preview_replaces_no_full_size_picture(tmp_path):
+    job = Job("nerf", tmp_path / "run")
+    job.run("--exit-after", 1, "--max-eval", 1)
+    job.run("--render", "--max-eval", 1)
+    before = contents(job.folder / "render")
+    job.run("--render", "--max-eval", 1, "data.downscale=3")
+    after = contents(job.folder / "render")
+    assert before.items() < after.items() and Image.open(job.folder / "render/000_0000_5x5.png").size == (5, 5)
+
+
+def test_samples_inside_the_data_do_not_become_data(tmp_path):
+    words = write_data("prior", tmp_path / "data")
+    job = Job("prior", tmp_path / "data/run")
+    words = (*words, f"data.cache_dir={tmp_path}/cache")
+    job.run(*words, *RARELY)
+    job.run(*words, "--sample", 30)
+    result = job.run(*words, "--eval-only")
+    assert re.search(r"^12 files", result.stdout, re.MULTILINE) and "trained on" not in result.stderr

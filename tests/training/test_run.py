@@ -1,0 +1,175 @@
+"""A run's folder: its best checkpoints, the user's own files in it, and what it knows of its data."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import train_nerf
+import train_srt
+from common.core import signals
+from common.core.errors import UserError
+from common.data.cloud_sets import folder_clouds
+from common.data.photos import Photos
+from common.formats.nmr import read_nmr
+from common.formats.posed_photos import read_capture
+from common.training.log import Log
+from common.training.provenance import shape_names, warn_of_trained_shapes
+from common.training.run import Run, run_folder
+from tests.capture_files import write_transforms
+from tests.jobs import FIXTURES
+from tests.scene_files import write_nmr
+
+
+def job(folder, files=("a",), num_points=2560, **options):
+    config = train_srt.Config()
+    config.data.num_points = num_points
+    return Run(folder, "script", config, list(files), model=torch.nn.Linear(1, 1), **options)
+
+
+def evaluate(folder, score, max_eval=None, metric="psnr", full_scale=False, held_out="v", **options):
+    """One more job, which makes a step and scores it."""
+    run = job(folder, **options)
+    run.metric = metric
+    run.score_on(list(held_out), 10 * len(held_out), full_scale=full_scale)
+    run.count_step(1, skipped=False)
+    run.save()
+    run.save_if_best({metric: score}, max_eval)
+
+
+def bests(folder, metric="psnr"):
+    """model_best.pt's score, and the others'."""
+    main, *others = (torch.load(path)["scores"].get(metric) for path in sorted(folder.glob("model_best*.pt")))
+    return main, sorted(others, key=str)
+
+
+@pytest.mark.parametrize("other", [{"max_eval": 1}, {"num_points": 999}, {"full_scale": True}, {"held_out": "w"}])
+@pytest.mark.parametrize("score", [5, 31])
+def test_a_score_of_another_kind_neither_beats_the_best_nor_opens_the_way_for_a_worse_one(tmp_path, other, score):
+    evaluate(tmp_path, 30)
+    evaluate(tmp_path, score, **other)
+    evaluate(tmp_path, 10)
+    evaluate(tmp_path, score - 1, **other)
+    assert bests(tmp_path) == (30, [score])
+    evaluate(tmp_path, 32, max_eval=500)  # which is all of them
+    evaluate(tmp_path, score + 1, **other)
+    assert bests(tmp_path) == (32, [score + 1])
+
+
+@pytest.mark.parametrize("first, then", [({"max_eval": 1}, {}), ({}, {"held_out": "vw"})])
+def test_a_score_on_more_items_takes_over_and_the_old_best_is_kept(tmp_path, first, then):
+    evaluate(tmp_path, 99, **first)
+    evaluate(tmp_path, 20, **then)
+    assert bests(tmp_path) == (20, [99])
+
+
+def test_the_best_1nna_is_the_nearest_to_a_half(tmp_path):
+    for score in (0.9, 0.55, 0.2, 0.6):
+        evaluate(tmp_path, score, metric="1nna")
+    assert bests(tmp_path, "1nna") == (0.55, [])
+
+
+def test_a_released_best_is_compared_with(tmp_path):
+    evaluate(tmp_path, 30)
+    stored = torch.load(tmp_path / "model_best.pt")
+    del stored["scoring"], stored["config"]["data"]["max_side"]
+    torch.save(stored, tmp_path / "model_best.pt")
+    for score in (10, 31):
+        evaluate(tmp_path, score)
+        assert bests(tmp_path) == (max(score, 30), [])
+
+
+def test_a_users_files_in_the_folder_are_kept(tmp_path):
+    theirs = [b'{"step": 1}\n', b"seed: 1  # mine\n", b"seed: 2\n", b"my notes\n"]
+    (tmp_path / "metrics.jsonl").write_bytes(theirs[0])
+    for text in theirs[1:3]:
+        (tmp_path / "config.yaml").write_bytes(text)
+        Log(run := job(tmp_path), 0).begin(False, None)
+    run.save()
+    with open(tmp_path / "config.yaml", "ab") as config, open(tmp_path / "metrics.jsonl", "ab") as log:
+        config.write(b"# an edit\n")
+        log.write(theirs[3])
+    theirs.append((tmp_path / "config.yaml").read_bytes())
+    for _ in range(2):
+        Log(job(tmp_path), 0).begin(False, None)
+    kept = [path.read_bytes() for path in tmp_path.glob("*.*") if "original" in path.name or path.suffix == ".jsonl"]
+    assert sorted(kept) == sorted(theirs)
+
+
+def test_a_signal_that_lands_during_the_vote_waits_for_the_next(monkeypatch):
+    monkeypatch.setattr(signals, "received", set())
+    monkeypatch.setattr(signals, "any_rank", lambda flag: signals.received.add(15) or flag)
+    assert [signals.stop_requested(), signals.stop_requested()] == [False, True]
+
+
+def test_a_checkpoint_holds_cpu_tensors(tmp_path, monkeypatch):
+    run = job(tmp_path, also_save=lambda: {"elsewhere": [torch.ones(2, device="meta")]})
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.zeros_like(tensor, device="cpu"))
+    run.save()
+    assert torch.load(tmp_path / "model.pt")["elsewhere"][0].is_cpu
+
+
+def test_a_run_that_ends_on_non_finite_steps_has_not_finished(tmp_path, capsys):
+    log = Log(run := job(tmp_path), 3)
+    for skipped in (False, True, True):
+        run.count_step(1, skipped)
+    run.save(final=True)
+    for end in (log.close, job(tmp_path).check_last_steps):
+        with pytest.raises(UserError, match="2 non-finite steps in a row at it 3"):
+            end()
+    assert "finished" not in capsys.readouterr().out
+
+
+def test_evaluation_takes_the_run_beside_its_config_unless_runs_has_one(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    config = shutil.copytree(FIXTURES / "format_1/srt", Path("some/run")) / "config.yaml"
+    assert run_folder(config, None, None, needs_run=True) == config.parent and not capsys.readouterr().err
+    shutil.copytree("some/run", "runs/run")
+    assert run_folder(config, None, None, needs_run=True) == Path("runs/run")
+    assert "the run folder is runs/run" in capsys.readouterr().err
+
+
+def field_run(folder, root):
+    photos = Photos(read_capture(root).photos)
+    model = torch.nn.Linear(1, 1)
+    return Run(folder, "script", train_nerf.Config(), photos.identities(), data_contents=photos.contents(), model=model)
+
+
+@pytest.mark.parametrize("change", [{"fl_x": 71}, {"k1": 0.01}, {"lens": lambda x, y: (9, 9)}])
+def test_other_photos_or_lenses_on_the_same_poses_are_other_data(tmp_path, capsys, change):
+    field_run(tmp_path / "run", write_transforms(tmp_path / "data")).save()
+    for path in write_transforms(tmp_path / "saved again").glob("images/*"):
+        Image.open(path).copy().save(path, compress_level=0)
+    assert field_run(tmp_path / "run", tmp_path / "saved again").resumed and not capsys.readouterr().err
+    with pytest.raises(UserError, match="another data set: 9 of 9"):
+        field_run(tmp_path / "run", write_transforms(tmp_path / "other", **change))
+
+
+def test_other_renders_of_the_same_objects_are_other_data(tmp_path):
+    scenes = read_nmr(root := write_nmr(tmp_path / "data"), "train")
+    job(tmp_path / "run", scenes.files, data_contents=scenes.contents()).save()
+    for path in root.rglob("*.png"):
+        Image.new("RGB", (32, 32), "red").save(path)
+    with pytest.raises(UserError, match="another data set"):
+        job(tmp_path / "run", scenes.files, data_contents=scenes.contents())
+
+
+@pytest.mark.parametrize("has_names, message", [(True, "held-out files were trained on"), (False, "saved again")])
+def test_shapes_that_were_saved_again_are_known_to_have_been_trained_on(tmp_path, capsys, has_names, message):
+    def save(dtype):
+        for number in range(40):
+            np.save(tmp_path / f"data/{number}.npy", np.random.default_rng(number).random((20, 3)).astype(dtype))
+        return folder_clouds(str(tmp_path / "data"), str(tmp_path / "cache"), ())
+
+    (tmp_path / "data").mkdir()
+    shapes = save("f8")
+    stored = {"data_files": job(tmp_path / "run", [cloud.identity for cloud in shapes["train"]]).data_files}
+    stored |= shape_names(shapes["train"]) if has_names else {}
+    warn_of_trained_shapes(stored, shapes["train"], shapes["val"])
+    assert not capsys.readouterr().err
+    shapes = save("f4")
+    warn_of_trained_shapes(stored, shapes["train"], shapes["val"])
+    assert message in capsys.readouterr().err
