@@ -73,7 +73,7 @@ from common.geometry.voxels import CORNERS, dilate, flat_index, pick, trilinear
 from common.methods.spaces import Space, film_views, fit_space, warn_of_strays
 from common.training.feeding import feed
 from common.training.log import Log, describe_model, json_row
-from common.training.provenance import warn_of_changed_contents, warn_of_other_data
+from common.training.provenance import ever_trained_on, warn_of_changed_contents, warn_of_other_data
 from common.training.run import Run, run_folder
 from common.training.speed import report_speed
 
@@ -872,7 +872,7 @@ def use_checkpoint(
 ) -> None:
     """--render and --eval-only."""
     stored = load_weights(model, args.checkpoint or folder / "model.pt", config, partial=args.partial)
-    warn_of_other_data(stored["data_files"], train_set.identities(), held_out.identities())
+    warn_of_other_data(ever_trained_on(stored), train_set.identities(), held_out.identities())
     warn_of_changed_contents(stored, train_set.contents())
     if args.render:
         export_renders(model, train_set, held_out, config, args.max_eval, folder / "render")
@@ -922,9 +922,9 @@ def main() -> None:
     # If the folder holds a run, this restores its model, optimizer and scaler.
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
     run = Run(folder, Path(__file__).stem, config, files, data_contents=train_set.contents(), **parts)
-    run.score_on(held_out.identities(), len(held_out), full_scale=args.full_scale)
+    run.score_on(held_out.identities(), len(held_out), held_out.contents(), full_scale=args.full_scale)
     if args.checkpoint and not run.resumed:
-        run.trained_on = load_weights(model, args.checkpoint, config, partial=args.partial)["data_files"]
+        run.trained_on = ever_trained_on(load_weights(model, args.checkpoint, config, partial=args.partial))
     warn_of_other_data(run.trained_on, files, held_out.identities())
     start = run.it
     end = max(start, training.max_it if args.exit_after is None else args.exit_after)

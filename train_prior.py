@@ -92,7 +92,7 @@ from common.nn.ode import solve_to_zero
 from common.nn.optimizers import Adamax, Muon
 from common.training.feeding import feed
 from common.training.log import Log, describe_model, json_row
-from common.training.provenance import shape_names, warn_of_trained_shapes
+from common.training.provenance import shape_contents, shape_names, warn_of_trained_shapes
 from common.training.run import Run, run_folder
 from common.training.speed import report_speed
 
@@ -1435,7 +1435,8 @@ def main() -> None:
     # If the folder holds a run, this restores its model, optimizer and scaler.
     files = [cloud.identity for cloud in train_set]
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
-    run = Run(folder, Path(__file__).stem, config, files, cache(partial(shape_names, train_set)), **parts)
+    also_save = partial(shape_names, train_set)
+    run = Run(folder, Path(__file__).stem, config, files, also_save, shape_contents(train_set), **parts)
     begin_or_resume(run, model, train_set, args)
     warn_of_trained_shapes(run.provenance, train_set, shapes[split])
     scored, scorer = prepare_scoring(shapes, config, args, device)

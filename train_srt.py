@@ -1518,7 +1518,8 @@ def main() -> None:
     # If the folder holds a run, this restores its model, optimizer and scaler.
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
     run = Run(folder, Path(__file__).stem, config, train_set.files, data_contents=train_set.contents(), **parts)
-    run.score_on(held_out.files, count_items(held_out), full_scale=args.full_scale or isinstance(held_out, Captures))
+    full_scale = args.full_scale or isinstance(held_out, Captures)
+    run.score_on(held_out.files, count_items(held_out), held_out.contents(), full_scale=full_scale)
     if args.checkpoint and not run.resumed:
         load_weights(model, args.checkpoint, config, gta.translate_checkpoint, partial=args.partial)
     start = run.it

@@ -75,7 +75,7 @@ from common.formats import primx
 from common.geometry.primitives import CHANNELS, NODES, Primitives
 from common.training.feeding import feed
 from common.training.log import Log, describe_model, json_row
-from common.training.provenance import shape_names, warn_of_trained_shapes
+from common.training.provenance import shape_contents, shape_names, warn_of_trained_shapes
 from common.training.run import Run, run_folder
 from common.training.speed import report_speed
 
@@ -783,6 +783,11 @@ def due(it: int, every: int) -> bool:
     return every > 0 and it > 0 and it % every == 0
 
 
+def checkpoint_extras(model: VAE, train_set: Shapes, config: Config) -> dict[str, Tensor]:
+    """By these, later jobs know a changed script, and meshes that were trained on."""
+    return probe(model, config.data.incl_srt) | shape_names(train_set)
+
+
 def load_vae(model: VAE, path: Path, config: Config, what_fits: bool) -> dict[str, Any]:
     """Give the model the weights in a checkpoint of ours or of 3DTopia-XL's, and return the checkpoint."""
     translate = partial(primx.translate_checkpoint, names=list(model.state_dict()))
@@ -848,8 +853,8 @@ def main() -> None:
     # If the folder holds a run, this restores its model, optimizer and scaler.
     files = [shape.identity for shape in train_set]
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
-    names = shape_names(train_set)
-    run = Run(folder, Path(__file__).stem, config, files, lambda: names | probe(model, config.data.incl_srt), **parts)
+    also_save = partial(checkpoint_extras, model, train_set, config)
+    run = Run(folder, Path(__file__).stem, config, files, also_save, shape_contents(train_set), **parts)
     run.score_on([shape.identity for shape in held_out], len(held_out), full_scale=args.full_scale)
     warn_of_trained_shapes(run.provenance, train_set, held_out)
     if args.checkpoint and not run.resumed:

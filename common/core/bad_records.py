@@ -16,6 +16,7 @@ from common.core.order import random_for
 
 T = TypeVar("T")
 STAND_INS = 20  # that are tried; if all of them fail too, the data is gone
+FREE_DELETIONS = 10  # more look like a folder that has vanished
 
 
 class Fault(NamedTuple):
@@ -65,18 +66,19 @@ def with_stand_ins(make_batch: Callable[[int], Any], it: int) -> Patched:
 
 
 class Allowance:
-    """For up to `limit` different damaged records. Deleting a file is how a user leaves it out, so that is free."""
+    """For up to `limit` different records. Deleting a file is how a user leaves it out, so a few such are free."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.damaged: set[int] = set()
+        self.deleted: set[int] = set()
         self.named: set[str] = set()
 
     def admit(self, fault: Fault, quiet: bool = False) -> None:
-        if not fault.is_deleted:
-            self.damaged.add(fault.record)
-        advice = f"To skip damaged records, raise training.max_bad_records from {self.limit}"
-        require(len(self.damaged) <= self.limit, f"{fault.cause}. {advice}")
+        (self.deleted if fault.is_deleted else self.damaged).add(fault.record)
+        count = len(self.damaged) + max(len(self.deleted) - FREE_DELETIONS, 0)
+        advice = f"To skip such records, raise training.max_bad_records from {self.limit}"
+        require(count <= self.limit, f"{fault.cause}. {advice}")
         if fault.cause not in self.named and not quiet:
             self.named.add(fault.cause)
             tqdm.write(f"warning: skipping {printable(fault.cause)}", file=sys.stderr)

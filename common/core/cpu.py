@@ -14,25 +14,31 @@ M_TRIM_THRESHOLD = -1  # glibc's numbers for two settings of malloc
 M_MMAP_THRESHOLD = -3
 
 
-def _cgroup_limits(name: str) -> Iterator[list[float]]:
-    """The numbers in a file of this process's control group, and of those above it, where they set a limit."""
+def _cgroup_limits(controller: str, *names: str) -> Iterator[list[float]]:
+    """The numbers in some files of this process's control group, and of those above it, where they set a limit."""
     with suppress(OSError):
-        group = Path(Path("/proc/self/cgroup").read_text().split("::")[-1].strip())
-        for each in (group, *group.parents):
-            with suppress(OSError, ValueError):  # it is not there, or says "max"
-                yield [float(word) for word in Path(f"/sys/fs/cgroup/{each}", name).read_text().split()]
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controller not in controllers.split(","):  # version 2 has one hierarchy, named ""
+                continue
+            for each in (Path(group), *Path(group).parents):
+                with suppress(OSError, ValueError):  # it is not there, or says "max"
+                    texts = [Path(f"/sys/fs/cgroup/{controller}/{each}", name).read_text() for name in names]
+                    yield [float(word) for word in " ".join(texts).split()]
 
 
 def cores() -> int:
     """Under Slurm or in a container, fewer than the node has."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([allowed, *(math.ceil(quota / period) for quota, period in _cgroup_limits("cpu.max"))])
+    quotas = [*_cgroup_limits("", "cpu.max"), *_cgroup_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return min([allowed, *(math.ceil(quota / period) for quota, period in quotas if quota > 0)])
 
 
 def memory() -> float:
     """In bytes."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([installed, *(limit for (limit,) in _cgroup_limits("memory.max"))])
+    limits = [*_cgroup_limits("", "memory.max"), *_cgroup_limits("memory", "memory.limit_in_bytes")]
+    return min([installed, *(limit for (limit,) in limits)])
 
 
 def ranks_on_node() -> int:

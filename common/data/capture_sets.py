@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
@@ -73,9 +74,19 @@ class Captures:
         """As `for_this_rank` counts them."""
         return len(self.open(0).held_out) if self.is_one_capture and self else len(self)
 
-    def contents(self) -> dict[str, list[str]]:
-        """Nothing beyond `files`, which are hashes of photos."""
-        return {}
+    def contents(self, count: int = 8) -> dict[str, list[str]]:
+        """Hashes of the cameras and the starts of some photos of a few captures. No photo is decoded."""
+        found = {}
+        for index in evenly_spaced(len(self), count):
+            with suppress(UserError, OSError):  # it is named where it is used
+                capture = self.open(index)
+                numbers = capture.pool if self.is_training or not len(capture.held_out) else capture.held_out
+                digest = hashlib.sha256()
+                for photo in (capture.photos[numbers[place]] for place in evenly_spaced(len(numbers), count)):
+                    camera = np.r_[photo.camera_to_world.flatten(), photo.pinhole, photo.distortion]
+                    digest.update(camera.astype(np.float32).tobytes() + _start_of(Path(str(photo.source))))
+                found[self.files[index]] = [digest.hexdigest()]
+        return found
 
     def name(self, index: int) -> str:
         return self.folders[index].absolute().name
@@ -145,12 +156,16 @@ def _size_of_capture(capture: PosedCapture) -> int:
     return len(capture.photos) + len(capture.sparse_points) // 40  # a camera takes the memory of 40 points
 
 
+def _start_of(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(2**17)
+
+
 def _identity(folder: Path) -> str:
     """A hash of the start of one photo, which stays the same when a capture is moved, renamed or posed again."""
     with suppress(OSError, IndexError):
         photos = find_files(largest(folder, "images") or folder, SUFFIXES)
-        with open(photos[1], "rb") as file:  # not the first, which is held out and should matter to no run
-            return hashlib.sha256(file.read(2**17)).hexdigest()
+        return hashlib.sha256(_start_of(photos[1])).hexdigest()  # the first is held out, and should matter to no run
     return folder.absolute().name
 
 

@@ -57,6 +57,7 @@ class Cloud(NamedTuple):
     load: Callable[[], np.ndarray]  # [points, 3]
     embedding: Callable[[], np.ndarray] = _nothing
     tokens: Callable[[], np.ndarray] = _nothing  # [primitives, channels], for a mesh that a VAE has encoded
+    assets: str = ""  # for such a mesh: changes whenever the files that it names do
 
 
 def chosen_categories(wanted: Sequence[str], known: set[str]) -> set[str]:
@@ -135,7 +136,7 @@ def folder_clouds(path: str | None, cache_dir: str, categories: Sequence[str]) -
     settings = f"points {MESH_POINTS} {digest_of_code(clouds, meshes, gltf, surfaces)}"
     ready = prepare(Recipe(cache, settings, partial(_convert, cache)), root, list(labels))
     found: dict[str, list[Cloud]] = {split: [] for split in SPLITS}
-    for source, (digest, file, _, _) in sorted(ready.items(), key=lambda item: item[1]):
+    for source, (digest, file, *_) in sorted(ready.items(), key=lambda item: item[1]):
         category, split = labels[source]
         drawn = split_of(digest)
         if not split or (split == "train" and drawn not in named):

@@ -49,10 +49,11 @@ def _is_our_output(path: Path, root: Path, has: Callable[[Path], bool]) -> bool:
     folder = path.parent
     if folder.name == "samples" and folder != root:
         is_named_so = re.fullmatch(r"samples\.npy|sample_\d+\.(ply|glb)", path.name)
-        return bool(is_named_so) and (has(folder / "samples.png") or has(folder / "samples.npy"))
+        signs = folder / "samples.png", folder / "samples.npy", folder.parent / ".lock"
+        return bool(is_named_so) and any(map(has, signs))
     if folder.name == "export" and folder != root:
         return bool(re.fullmatch(r"\d+_.*_(fitted|reconstructed)\.glb", path.name))
-    return path.name == "time.npy" or (bool(re.fullmatch(r"model(_\w+)?\.pt", path.name)) and has(folder / ".lock"))
+    return bool(re.fullmatch(r"model(_\w+)?\.pt|time\.npy", path.name)) and has(folder / ".lock")
 
 
 def find_data(root: Path, suffixes: Collection[str]) -> list[Path]:
@@ -98,6 +99,7 @@ class Prepared(NamedTuple):
     file: str  # what training reads: the source itself, or a file in the cache
     size: int  # in primitives or points
     absent: list[str]  # files that the source names, and that were not found
+    assets: str = ""  # a digest of those that were
 
 
 class Recipe(NamedTuple):
@@ -150,7 +152,8 @@ def _prepare_one(recipe: Recipe, sources: list[Path], index: int) -> tuple[Prepa
         return str(error), False
     if content is not None:
         write_atomically(file, content)
-    result = Prepared(digest_of(source.read_bytes()), str(file), size, sorted(set(assets.absent)))
+    named = digest_of(*sorted(assets.values())) if assets else ""
+    result = Prepared(digest_of(source.read_bytes()), str(file), size, sorted(set(assets.absent)), named)
     stamps = {str(path): _stamp(path) for path in (*assets.tried, file)} | {str(source): before}
     write_atomically(_note_path(recipe, source), json.dumps([result, stamps]).encode())
     return result, content is not None

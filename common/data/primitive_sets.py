@@ -37,7 +37,7 @@ from common.geometry.primitives import Primitives
 
 # An edit to the fitting code gives new fits by itself. To keep the old ones, set FIT_CODE to `fitting_code()`.
 FIT_VERSION = 1
-FIT_CODE = "03703ea0933aac0f6b040ce8dc8a5107"  # the code that makes the fits of this version
+FIT_CODE = "8af85aa1dd71ece1d60ea1a39e765c11"  # the code that makes the fits of this version
 
 
 def fitting_code() -> str:
@@ -92,6 +92,7 @@ class Shape(NamedTuple):
     load: Callable[[], tuple[Primitives, list[float]]]  # in half precision, with the scale and shift back to the source
     content: str = ""  # changes whenever the primitives do
     file: Path | None = None  # of the fit, if there is one
+    assets: str = ""  # changes whenever the files that the mesh names do
 
     def read_cubes(self, numbers: np.ndarray) -> Primitives:
         if self.file:
@@ -146,7 +147,8 @@ def folder_shapes(path: str | None, cache_dir: str, count: int) -> dict[str, Sha
     found: dict[str, list[Shape]] = {split: [] for split in SPLITS}
     for name, fit in sorted(fits.items(), key=lambda item: item[1]):
         file = Path(fit.file)
-        shape = Shape(name, fit.digest, fit.size, partial(map_primitives, file), f"{fit.digest} {file.name}", file)
+        content = f"{fit.digest} {file.name}"
+        shape = Shape(name, fit.digest, fit.size, partial(map_primitives, file), content, file, fit.assets)
         found[split_of(fit.digest)].append(shape)
     return {split: Shapes(shapes) for split, shapes in found.items()}
 

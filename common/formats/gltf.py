@@ -14,7 +14,7 @@ from PIL import Image, UnidentifiedImageError
 
 from common.core.errors import require
 from common.formats.assets import Assets
-from common.formats.images import decode_image
+from common.formats.images import as_rgb, open_image
 from common.geometry.surfaces import COLOUR, MATERIAL, PLAIN, Mesh
 
 COMPONENTS = {5120: "i1", 5121: "u1", 5122: "<i2", 5123: "<u2", 5125: "<u4", 5126: "<f4"}
@@ -268,7 +268,7 @@ class Document:
             self._images[number] = None
             try:
                 file = self.image_files[number]
-                self._images[number] = None if file is None else decode_image(bytes(file))
+                self._images[number] = None if file is None else as_rgb(open_image(bytes(file)))
             except UnidentifiedImageError:
                 self.assets.absent.append(f"image {number}")
         return self._images[number]

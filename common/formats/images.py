@@ -23,34 +23,37 @@ def open_image(source: Path | bytes) -> Image.Image:
 
 
 def decode_image(source: Path | bytes) -> Image.Image:
-    return as_rgb(open_image(source))
+    """A photo, as by `as_rgb`. One whose values suggest another range than its type's is refused."""
+    image = open_image(source)
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        low, high, white = values.min(), values.max(), _white(values)
+        has_fewer_bits = white > 1 and 0 < high < 2**12
+        fits = -0.01 * white <= low and high <= 1.01 * white and not has_fewer_bits
+        require(fits, f"its values run from {low:g} to {high:g}, but its type's white is {white}; save it with 8 bits")
+    return as_rgb(image)
 
 
-def _deep_grey_as_bytes(values: np.ndarray) -> np.ndarray:
-    """Floats run from 0 to 1, and integers to 65,535. Values that suggest another range are refused."""
-    low, high = values.min(), values.max()
-    white = 1 if values.dtype.kind == "f" else 65_535
-    fits = -0.01 * white <= low and high <= 1.01 * white and not (white > 1 and 0 < high <= 255)
-    kind = "floats" if white == 1 else "integers of over 8 bits"
-    require(fits, f"its values run from {low:g} to {high:g}, but {kind} should span 0 to {white}; save it with 8 bits")
-    return (values * (255 / white)).round().clip(0, 255).astype(np.uint8)
+def _white(deep_grey: np.ndarray) -> int:
+    return 1 if deep_grey.dtype.kind == "f" else 65_535
 
 
 def read_mask(source: Path) -> np.ndarray:
-    """Levels [H, W] in the file's own range: its alpha if it has any transparency, and else its brightest channel."""
+    """Levels [H, W] in the file's own range: its alpha if any of it is transparent, and else its brightest channel."""
     image = open_image(source)
     if image.mode.startswith(("I", "F")):
         return np.asarray(image)
     values = np.asarray(as_rgb(image))
     alpha = values[..., 3:]
-    return alpha[..., 0] if alpha.size and alpha.min() < 255 else values[..., :3].max(-1)
+    return alpha[..., 0] if alpha.size and alpha.min() < 128 else values[..., :3].max(-1)
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
     """An RGB image, or RGBA if the file has transparency."""
     image.load()
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these
-        image = Image.fromarray(_deep_grey_as_bytes(np.asarray(image)))
+        values = np.nan_to_num(np.asarray(image))
+        image = Image.fromarray((values * (255 / _white(values))).round().clip(0, 255).astype(np.uint8))
     mode = "RGBA" if image.has_transparency_data else "RGB"
     return image if image.mode == mode else image.convert(mode)
 

@@ -18,7 +18,7 @@ from common.core.errors import require
 from common.core.files import write_atomically
 from common.formats import gltf
 from common.formats.assets import MAX_BYTES, Assets
-from common.formats.images import decode_image
+from common.formats.images import open_image
 from common.geometry.surfaces import COLOUR, PLAIN, Mesh, areas, joined
 from common.geometry.surfaces import paint as paint  # released under this module's name
 from common.geometry.surfaces import sample_surface as sample_surface
@@ -128,7 +128,7 @@ def _parts_by_texture(geometry: Any, names: list[bytes], assets: Assets) -> Iter
         require(number < len(names), f"a face has texnumber {number}, but there are {len(names)} TextureFile comments")
         image = None
         with suppress(FileNotFoundError):  # which `assets` notes
-            image = decode_image(assets.get(names[number].decode())) if number >= 0 else None
+            image = open_image(assets.get(names[number].decode())) if number >= 0 else None
         yield _part(geometry, image, assets, numbers == number)
 
 

@@ -39,7 +39,10 @@ def read_re10k(
         warn(f"{folder} has only {len(present)} of {len(chunks)} chunks; going on with those")
     clips = [(path, key, views[key] if views else None) for path in present for key in chunks[path]]
     sizes = tuple(len(chunks[path]) for path in present)
-    return Scenes(partial(_read_scene, clips, size), sizes, [f"{path.name} {chunks[path][0]}" for path in present])
+    files = [f"{path.name} {chunks[path][0]}" for path in present]
+    if views:  # another index makes other held-out data
+        files = [f"{key} {frames}" for _, key, frames in clips]
+    return Scenes(partial(_read_scene, clips, size), sizes, files)
 
 
 def _read_eval_index(path: Path, inputs: int | None) -> dict[str, list[int]]:

@@ -142,7 +142,9 @@ def encoded_shapes(
         beside = partial(embedding_beside, Path(root or "").expanduser() / shape.name)
         embedding = beside if root else partial(built_in_embedding, shape.name)
         surface = partial(_fitted_surface, shape, data.num_points)
-        return Cloud(shape.name, shape.identity, labels[shape.name], surface, embedding, partial(_tokens, file))
+        return Cloud(
+            shape.name, shape.identity, labels[shape.name], surface, embedding, partial(_tokens, file), shape.assets
+        )
 
     found = {split: [as_cloud(x) for x in part if labels[x.name] in chosen] for split, part in shapes.items()}
     _fill_cache(files, encode)

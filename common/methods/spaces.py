@@ -120,9 +120,11 @@ def world_to_camera(views: Views) -> Tensor:
 
 
 def _beyond_the_rest(values: np.ndarray) -> np.ndarray:
-    """Which are over twice as large as all but the largest tenth."""
-    rest = np.sort(values)[: -max(len(values) // 10, 1)]
-    return values > 2 * rest[-1]
+    """Which are over twice as large as all but the largest tenth, or lie past such a gap in the largest quarter."""
+    ranked = np.sort(values)
+    limit = 2 * ranked[-1 - max(len(values) // 10, 1)]
+    top = ranked[-1 - len(values) // 4 :]
+    return values > 2 * top[:-1][top[1:] > 2 * top[:-1]].min(initial=limit / 2)
 
 
 def strays(views: Views) -> np.ndarray:

@@ -27,6 +27,13 @@ def fingerprint_contents(contents: Contents) -> torch.Tensor:
     return torch.tensor(rows, dtype=torch.int64)
 
 
+def ever_trained_on(checkpoint: dict[str, Any]) -> torch.Tensor:
+    """The numbers of all files and names that a checkpoint's run has trained on, though they may have left since."""
+    return torch.cat(
+        [checkpoint[key] for key in ("data_files", "data_names", "data_earlier") if key in checkpoint]
+    ).unique()
+
+
 def count_changed(checkpoint: dict[str, Any], contents: Contents) -> tuple[int, int]:
     """How many items hold something else than when the checkpoint trained on them, and how many could be compared."""
     before = {item: set(rest) for item, *rest in checkpoint.get("data_contents", torch.zeros(0)).tolist()}
@@ -57,9 +64,9 @@ def warn_of_trained_shapes(checkpoint: dict[str, Any], train_set: Sequence[Any],
     if "data_files" not in checkpoint:  # another project's
         return
     identities = set(checkpoint["data_files"].tolist())
-    names = set(checkpoint.get("data_names", torch.zeros(0)).tolist())
-    names -= set(shape_names(train_set)["data_names"].tolist())  # one that still trains is a namesake
-    seen = sum(_number(shape.identity) in identities or _number(Path(shape.name).stem) in names for shape in held_out)
+    known = set(ever_trained_on(checkpoint).tolist())
+    known_names = known - set(shape_names(train_set)["data_names"].tolist())  # one that still trains is a namesake
+    seen = sum(_number(each.identity) in known or _number(Path(each.name).stem) in known_names for each in held_out)
     gone = len(identities - {_number(shape.identity) for shape in train_set})
     if seen:
         warn(f"{seen} of the {len(held_out)} held-out files were trained on, so their scores flatter")
@@ -68,6 +75,11 @@ def warn_of_trained_shapes(checkpoint: dict[str, Any], train_set: Sequence[Any],
             f"{gone} of the {len(identities)} files that these weights were trained on are not in the training set"
         )
         warn(f"{problem}; if they were saved again, they may now be held out, and scores flatter")
+
+
+def shape_contents(shapes: Sequence[Any]) -> Contents:
+    """A mesh's own file is its identity. These are its textures, materials and buffers."""
+    return {shape.identity: [shape.assets] for shape in shapes if shape.assets}
 
 
 def shape_names(train_set: Sequence[Any]) -> dict[str, torch.Tensor]:

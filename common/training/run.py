@@ -33,7 +33,7 @@ from common.core.files import set_aside, write_atomically, writing_atomically
 from common.core.order import seed_from
 from common.core.ranks import on_first_rank, rank, say, warn
 from common.training.best import MAIN, Contest, Result, read_results, scored_keys, side_name
-from common.training.provenance import Contents, count_changed, fingerprint, fingerprint_contents
+from common.training.provenance import Contents, count_changed, ever_trained_on, fingerprint, fingerprint_contents
 from common.training.provenance import warn_of_other_data as warn_of_other_data  # released under this module's name
 
 # ---- Which folder a run lives in, and whether it is this job's to write to -------------------------------------------
@@ -162,7 +162,7 @@ class Run:
         self.skipped_records: int = stored.get("skipped_records", 0)
         self.id: str = stored.get("run_id", uuid.uuid4().hex[:12])
         self.backups: list[int] = stored.get("backups", [])
-        self.trained_on: torch.Tensor = stored.get("data_files", self.data_files)
+        self.trained_on: torch.Tensor = ever_trained_on(stored) if stored else self.data_files
         self._saved_it = stored.get("it")
         self.metric = config.training.model_selection_metric
         self.mode = config.training.model_selection_mode
@@ -215,7 +215,7 @@ class Run:
         if stored:
             check_same_run(stored, self.folder, self.script, self.config, self.data_files)
         changed, compared = count_changed(stored, self.data_contents)
-        problem = f"{changed} of {compared} items with the same names have other pixels or cameras"
+        problem = f"{changed} of {compared} items with the same names have other pixels, textures or cameras"
         require(2 * changed <= compared, f"{self.folder} was trained on another data set: {problem}; {ELSEWHERE}")
         if changed:
             warn(f"the training data has changed: {problem}; resuming")
@@ -242,6 +242,7 @@ class Run:
         versions = {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__}
         origin = {"command": sys.argv, "versions": versions}
         data = {"data_files": self.data_files, "data_contents": fingerprint_contents(self.data_contents)}
+        data["data_earlier"] = self.trained_on[~torch.isin(self.trained_on, self.data_files)]
         return about | progress | skips | origin | data | states | self.also_save() | extra
 
     def save(self, backup: bool = False, final: bool = False) -> None:
@@ -270,9 +271,10 @@ class Run:
                 (self.folder / f"model_{it}.pt").unlink(missing_ok=True)
             self.backups = self.backups[-keep:]
 
-    def score_on(self, held_out_files: Sequence[str], items: int, **settings: Any) -> None:
-        """Say what scores depend on besides the config's Free keys, so that only like is compared with like."""
-        self._scoring = {"held_out": seed_from(*sorted(held_out_files)) >> 1, "items": items} | settings
+    def score_on(self, files: Sequence[str], items: int, contents: Contents | None = None, **settings: Any) -> None:
+        """Describe the held-out data, and what else scores depend on besides the config's Free keys."""
+        hashes = [descriptions[-1] for descriptions in (contents or {}).values()]
+        self._scoring = {"held_out": seed_from(*sorted([*files, *hashes])) >> 1, "items": items} | settings
 
     def save_if_best(self, scores: dict[str, float], max_eval: int | None) -> None:
         """Save the weights if these scores are the best that have been measured in this way."""

@@ -35,8 +35,8 @@ def test_each_layout_is_recognised(tmp_path):
     for name in ("sets/train/a", "sets/train/b", "sets/val/c", "sets/train/.hidden"):
         write_colmap(tmp_path / name, views=3)
     assert [names(tmp_path / "sets", split) for split in ("train", "val", "test")] == [["a", "b"], ["c"], []]
-    assert names(tmp_path / "sets", "val", whole_folder=True) == ["c"]
-    assert names(tmp_path / "sets/train", "val", whole_folder=True) == ["a", "b"]
+    assert names(tmp_path / "sets", "val", take_all=True) == ["c"]
+    assert names(tmp_path / "sets/train", "val", take_all=True) == ["a", "b"]
     assert find_captures(str(tmp_path / "sets/val/c"), "test") == ([tmp_path / "sets/val/c"], True)
     with pytest.raises(UserError, match="is not a folder"):
         names(tmp_path / "absent", "train")
@@ -55,7 +55,7 @@ def test_a_flat_folder_is_split_into_disjoint_parts(tmp_path, count, stem):
 def test_a_capture_named_like_a_split_does_not_hide_the_others(tmp_path):
     for name in ("train", "truck"):  # two scenes of Tanks and Temples
         write_llff(tmp_path / name, views=3)
-    assert names(tmp_path, "val", whole_folder=True) == ["train", "truck"]
+    assert names(tmp_path, "val", take_all=True) == ["train", "truck"]
 
 
 def test_splits_of_one_capture_each_and_photos_beside_their_model(tmp_path):

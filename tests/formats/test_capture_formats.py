@@ -358,6 +358,7 @@ def test_a_damaged_llff_photo_can_be_left_out(tmp_path, name, leave_out):
     [
         ("png", lambda kept: np.dstack([np.zeros((*kept.shape, 3)), 255 * kept]).astype("u1")),
         ("png", lambda kept: np.dstack([np.full(kept.shape, 255), 255 * kept]).astype("u1")),
+        ("png", lambda kept: np.dstack([255 * kept, np.full(kept.shape, 254)]).astype("u1")),
         ("png", lambda kept: kept.astype("u2")),
         ("tif", lambda kept: kept.astype("f4")),
         ("tif", lambda kept: kept.astype("i4")),

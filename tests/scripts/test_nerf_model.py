@@ -13,7 +13,7 @@ from common.data.demo_scenes import demo_capture
 from common.data.photos import Photos
 from common.evaluation import metrics
 from common.geometry import cameras
-from common.methods.spaces import fit_space, warn_of_strays
+from common.methods.spaces import fit_space, strays, warn_of_strays
 from common.training.run import fingerprint, warn_of_other_data
 from tests.jobs import ROOT, Job
 
@@ -286,3 +286,9 @@ def test_a_stray_camera_is_named_and_leaves_the_space_alone(capsys, kind, column
     torch.testing.assert_close(fit_space(with_stray, None).state_dict(), fit_space(Photos(photos), None).state_dict())
     warn_of_strays(with_stray)
     assert "the cameras of odd are far" in capsys.readouterr().err
+
+
+def test_two_stray_cameras_do_not_hide_each_other():
+    photos = capture("ball")
+    far = [photo._replace(camera_to_world=photo.camera_to_world * [1, 1, 1, 50]) for photo in photos[:2]]
+    assert strays(Photos(photos + far)).tolist() == [False] * 12 + [True] * 2

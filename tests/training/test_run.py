@@ -12,15 +12,18 @@ import train_nerf
 import train_srt
 from common.core import signals
 from common.core.errors import UserError
-from common.data.cloud_sets import folder_clouds
+from common.data.capture_sets import Captures
+from common.data.cloud_sets import Cloud, folder_clouds
 from common.data.photos import Photos
+from common.data.primitive_sets import folder_shapes
 from common.formats.nmr import read_nmr
 from common.formats.posed_photos import read_capture
 from common.training.log import Log
-from common.training.provenance import shape_names, warn_of_trained_shapes
+from common.training.provenance import shape_contents, shape_names, warn_of_trained_shapes
 from common.training.run import Run, run_folder
 from tests.capture_files import write_transforms
 from tests.jobs import FIXTURES
+from tests.mesh_files import quadrants, write_obj
 from tests.scene_files import write_nmr
 
 
@@ -173,3 +176,29 @@ def test_shapes_that_were_saved_again_are_known_to_have_been_trained_on(tmp_path
     shapes = save("f4")
     warn_of_trained_shapes(stored, shapes["train"], shapes["val"])
     assert message in capsys.readouterr().err
+
+
+def test_other_lenses_of_captures_and_other_textures_of_meshes_are_other_data(tmp_path):
+    def contents_of(name, focal, turn):
+        captures = Captures([write_transforms(tmp_path / name, fl_x=focal)], 64, 0, is_training=True)
+        write_obj(tmp_path / name)
+        quadrants().rotate(turn).save(tmp_path / name / "skin.png")
+        splits = folder_shapes(str(tmp_path / name), str(tmp_path / "cache"), 4).values()
+        return captures.contents(), shape_contents([shape for split in splits for shape in split])
+
+    for number, (first, same, other) in enumerate(
+        zip(contents_of("a", 70, 0), contents_of("b", 70, 0), contents_of("c", 35, 90), strict=True)
+    ):
+        job(tmp_path / f"run{number}", data_contents=first).save()
+        assert job(tmp_path / f"run{number}", data_contents=same).resumed
+        with pytest.raises(UserError, match="another data set"):
+            job(tmp_path / f"run{number}", data_contents=other)
+
+
+def test_a_run_remembers_files_that_have_left_its_training_set(tmp_path, capsys):
+    for files in ("abc", "ab", "ab"):
+        (run := job(tmp_path, files)).count_step(1, skipped=False)
+        run.save()
+    a, b, c = (Cloud(name, name, "", None) for name in "abc")
+    warn_of_trained_shapes(torch.load(tmp_path / "model.pt"), [a, b], [c])
+    assert "1 of the 1 held-out files were trained on" in capsys.readouterr().err

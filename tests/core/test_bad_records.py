@@ -1,0 +1,21 @@
+import pytest
+
+from common.core.bad_records import readable
+from common.core.errors import UserError, reading
+
+
+def reader(gone=(), damaged=()):
+    def read(record):
+        with reading(f"record {record}"):
+            if record in gone:
+                raise FileNotFoundError(2, "No such file")
+            return record // (record not in damaged)
+
+    return read
+
+
+def test_a_few_deleted_records_are_free_and_a_vanished_folder_is_not(capsys):
+    assert list(readable(reader(gone=range(10), damaged=[11]), range(13), limit=1)) == [10, 12]
+    assert capsys.readouterr().err.count("warning: skipping record") == 11
+    with pytest.raises(UserError, match=r"record 11: .*No such file.*max_bad_records from 1"):
+        list(readable(reader(gone=range(70)), range(100), limit=1))
