@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -16,13 +17,13 @@ from common.core.order import random_for
 
 T = TypeVar("T")
 STAND_INS = 20  # that are tried; if all of them fail too, the data is gone
-FREE_DELETIONS = 10  # more look like a folder that has vanished
+FREE_DELETIONS = 10  # more look like an accident
 
 
 class Fault(NamedTuple):
     record: int
     cause: str
-    is_deleted: bool  # rather than damaged
+    is_deleted: bool  # from a folder that is still there
 
 
 class Patched(NamedTuple):
@@ -37,7 +38,8 @@ def _fault(record: int, error: UserError) -> Fault:
     root: BaseException = error
     while root.__cause__:
         root = root.__cause__
-    return Fault(record, str(error), isinstance(root, FileNotFoundError))
+    missing = root.filename if isinstance(root, FileNotFoundError) else None
+    return Fault(record, str(error), is_deleted=missing is not None and Path(missing).parent.is_dir())
 
 
 def read_or_replace(read: Callable[[int], T], record: int, count: int) -> T:

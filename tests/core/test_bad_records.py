@@ -4,11 +4,11 @@ from common.core.bad_records import readable
 from common.core.errors import UserError, reading
 
 
-def reader(gone=(), damaged=()):
+def reader(gone=(), damaged=(), folder="."):
     def read(record):
         with reading(f"record {record}"):
             if record in gone:
-                raise FileNotFoundError(2, "No such file")
+                raise FileNotFoundError(2, "No such file", f"{folder}/{record}")
             return record // (record not in damaged)
 
     return read
@@ -19,3 +19,5 @@ def test_a_few_deleted_records_are_free_and_a_vanished_folder_is_not(capsys):
     assert capsys.readouterr().err.count("warning: skipping record") == 11
     with pytest.raises(UserError, match=r"record 11: .*No such file.*max_bad_records from 1"):
         list(readable(reader(gone=range(70)), range(100), limit=1))
+    with pytest.raises(UserError, match="record 0"):
+        list(readable(reader(gone=[0], folder="nowhere"), range(3), limit=0))
