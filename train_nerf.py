@@ -2,7 +2,7 @@
 
     python train_nerf.py                                 the demo: a built-in scene, two minutes on 2 cores
     python train_nerf.py configs/nerf_cpu.yaml SCENE     a folder from COLMAP, nerfstudio, instant-ngp, Blender or LLFF
-    python train_nerf.py CONFIG SCENE --eval-only --test --full-scale
+    python train_nerf.py CONFIG SCENE --eval-only --test --lpips
     python train_nerf.py CONFIG SCENE --render
 
 The volume rendering is NeRF's (Mildenhall et al. 2020). In place of its network there is a sparse grid, which is pruned
@@ -68,12 +68,19 @@ from common.core.released import keep_released_names
 from common.data.demo_scenes import demo_capture
 from common.data.photos import Photos, Views
 from common.evaluation import metrics, pictures
+from common.evaluation.lpips import VGG, load_lpips
+from common.evaluation.scorecard import Evaluation, Scorecard, keep
 from common.formats import posed_photos
 from common.geometry.voxels import CORNERS, dilate, flat_index, pick, trilinear
 from common.methods.spaces import Space, film_views, fit_space, warn_of_strays
 from common.training.feeding import feed
 from common.training.log import Log, describe_model, json_row
-from common.training.provenance import ever_trained_on, warn_of_changed_contents, warn_of_other_data
+from common.training.provenance import (
+    ever_trained_on,
+    fingerprint_held_out,
+    warn_of_changed_contents,
+    warn_of_other_data,
+)
 from common.training.run import Run, run_folder
 from common.training.speed import report_speed
 
@@ -138,7 +145,8 @@ class TrainingConfig:
     backup_every: Whole = 0  # model_<it>.pt
     keep_backups: Whole = 0  # 0 keeps all
     speed_test_steps: Count = 100  # that --speed_test times
-    model_selection_metric: Literal["psnr", "mse", "ssim"] = "psnr"  # the score that selects model_best.pt
+    vgg: str = VGG  # for --lpips: a name on the Hugging Face hub, or a folder with its model.safetensors
+    model_selection_metric: Literal["psnr", "mse", "ssim", "lpips"] = "psnr"  # the score that selects model_best.pt
     model_selection_mode: Literal["maximize", "minimize"] = "maximize"
 
 
@@ -155,7 +163,7 @@ class Config:
         require(self.model.resolution <= 1200, "model.resolution must be at most 1200")
         require(all(a < b for a, b in pairwise(training.refine_at)), "training.refine_at must increase")
         require(training.decay_rate <= 1, "training.decay_rate must be at most 1")
-        mode = "minimize" if training.model_selection_metric == "mse" else "maximize"
+        mode = "minimize" if training.model_selection_metric in ("mse", "lpips") else "maximize"
         require(training.model_selection_mode == mode, f"training.model_selection_mode must be {mode} for this metric")
 
 
@@ -663,9 +671,16 @@ def mean_colour_of(photos: Photos, device: torch.device, count: int = 2**18) -> 
 
 
 def score_view(
-    model: Field, photos: Photos, view: int, mean_colour: Tensor, config: Config, full_scale: bool
+    model: Field,
+    photos: Photos,
+    view: int,
+    mean_colour: Tensor,
+    config: Config,
+    full_scale: bool,
+    card: Scorecard | None = None,
 ) -> dict[str, float]:
-    """On all of a view's pixels or on a fixed sample, without those that are masked."""
+    """On all of a view's pixels or on a fixed sample, without those that are masked. `card` gets the scores too."""
+    card = card or Scorecard()
     pixels = photos.pixels_of(view)
     if not full_scale:
         pixels = np.sort(random_for("eval", view).permutation(pixels)[: config.data.num_points])
@@ -674,15 +689,24 @@ def score_view(
     if full_scale:
         width, height = photos.widths_heights[view]
         predicted, truth, usable = (values.view(height, width, -1) for values in (predicted, truth, usable))
-    return metrics.masked_scores(predicted, truth, usable, {"psnr_mean_colour": mean_colour}, with_ssim=full_scale)
+    guesses = {"psnr_mean_colour": mean_colour}
+    scores = metrics.masked_scores(predicted, truth, usable, guesses, with_ssim=full_scale, lpips=card.lpips)
+    card.add((view,), scores, predicted * usable, truth * usable, view=photos.photos[view].name)
+    return scores
 
 
 def evaluate(
-    model: Field, photos: Photos, mean_colour: Tensor, config: Config, max_eval: int | None, full_scale: bool
+    model: Field,
+    photos: Photos,
+    mean_colour: Tensor,
+    config: Config,
+    max_eval: int | None,
+    full_scale: bool,
+    card: Scorecard | None = None,
 ) -> dict[str, float]:
     """Means over the views, which the ranks share."""
     views = until_stopped(progress(ranks.my_share(evenly_spaced(len(photos), max_eval)), "evaluating"))
-    rows = [score_view(model, photos, view, mean_colour, config, full_scale) for view in views]
+    rows = [score_view(model, photos, view, mean_colour, config, full_scale, card) for view in views]
     return ranks.mean_across_ranks(rows)
 
 
@@ -750,6 +774,8 @@ def parse_args() -> argparse.Namespace:
     add("--wandb", action="store_true", help="mirror config, scalars and pictures to wandb")
     add("--rtpt", metavar="INITIALS", help="show time left and best score in the process title")
     add("--speed_test", type=int, nargs="?", const=1, metavar="N", help="time steps with the batch divided by N")
+    add("--lpips", action="store_true", help="add LPIPS to the scores; implies --full-scale")
+    add("--save-images", action="store_true", help="with --eval-only, keep plain PNGs; implies --full-scale")
     add("--render", action="store_true", help="write the test views and an animation, and exit")
     overrides, rest = split_overrides(sys.argv[1:], parser)
     args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
@@ -757,6 +783,8 @@ def parse_args() -> argparse.Namespace:
         value = getattr(args, flag[2:].replace("-", "_"))
         require(value is None or value >= least, f"{flag} must be at least {least}")
     require(args.checkpoint or not args.partial, "--partial needs --checkpoint FILE")
+    require(args.eval_only or not args.save_images, "--save-images needs --eval-only")
+    args.full_scale |= args.lpips or args.save_images
     return args
 
 
@@ -867,19 +895,33 @@ def due(it: int, every: int) -> bool:
     return every > 0 and it > 0 and it % every == 0
 
 
+def protocol(data: DataConfig, args: argparse.Namespace) -> dict[str, Any]:
+    """What must be equal, besides the data, for two models' scores to be compared."""
+    keys = ["downscale"] if args.full_scale else ["downscale", "num_points"]
+    flags = {"full_scale": args.full_scale, "max_eval": args.max_eval}
+    return flags | {f"data.{key}": getattr(data, key) for key in keys}
+
+
 def use_checkpoint(
     model: Field, train_set: Photos, held_out: Photos, config: Config, args: argparse.Namespace, folder: Path
 ) -> None:
     """--render and --eval-only."""
-    stored = load_weights(model, args.checkpoint or folder / "model.pt", config, partial=args.partial)
+    device = model.grid.table.device
+    path = args.checkpoint or folder / "model.pt"
+    stored = load_weights(model, path, config, partial=args.partial)
     warn_of_other_data(ever_trained_on(stored), train_set.identities(), held_out.identities())
     warn_of_changed_contents(stored, train_set.contents())
     if args.render:
         export_renders(model, train_set, held_out, config, args.max_eval, folder / "render")
     if args.eval_only:
-        mean_colour = mean_colour_of(train_set, model.grid.table.device)
-        scores = evaluate(model, held_out, mean_colour, config, args.max_eval, args.full_scale)
         split = "test" if args.test or args.render else "val"
+        lpips = load_lpips(config.training.vgg, device) if args.lpips else None
+        card = Scorecard(lpips, folder if args.save_images else None)
+        mean_colour = mean_colour_of(train_set, device)
+        scores = evaluate(model, held_out, mean_colour, config, args.max_eval, args.full_scale, card)
+        data = fingerprint_held_out(held_out.identities(), held_out.contents())
+        about = Evaluation(Path(__file__).stem, config, path, stored, split, data, protocol(config.data, args))
+        keep(card, scores, about, folder)
         ranks.say(json_row(stored["it"], stored["t"], split, scores))
 
 
@@ -895,6 +937,7 @@ def main() -> None:
     needs_run = (args.eval_only or args.render) and not args.checkpoint
     folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed, needs_run)
     device = init_ddp()
+    lpips = load_lpips(training.vgg, device) if args.lpips else None  # first, so that a failed download shows at once
     train_set, held_out, space = open_photos(config.data, split)
     torch.manual_seed(seed_from(config.seed, "weights"))
     model = Field(config.model, space.to(device))
@@ -916,6 +959,7 @@ def main() -> None:
         return
 
     require(args.full_scale or training.model_selection_metric != "ssim", "selecting by ssim needs --full-scale")
+    require(args.lpips or training.model_selection_metric != "lpips", "selecting by lpips needs --lpips")
     mean_colour = mean_colour_of(train_set, device)
     files = train_set.identities()
 
@@ -970,7 +1014,7 @@ def main() -> None:
         if stop or last or validate or draw or backup or due(it, training.checkpoint_every):
             run.save(backup, final=stop or last)  # first, so that a death during the evaluation loses nothing
         if validate and not stop:
-            scores = evaluate(model, held_out, mean_colour, config, args.max_eval, args.full_scale)
+            scores = evaluate(model, held_out, mean_colour, config, args.max_eval, args.full_scale, Scorecard(lpips))
             stop = signals.stop_requested()  # then the evaluation was cut short, and the resume does it
             if not stop:
                 run.save_if_best(scores if split == "val" else {}, args.max_eval)

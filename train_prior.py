@@ -83,6 +83,7 @@ from common.data.prepared import check_splits
 from common.evaluation import pictures, primitive_pictures
 from common.evaluation.cloud_metrics import SampleScorer, chamfer
 from common.evaluation.cloud_pictures import sheet
+from common.evaluation.scorecard import Evaluation, Scorecard, keep
 from common.formats.clouds import write_samples
 from common.geometry.primitives import Primitives
 from common.methods import primitive_latents
@@ -92,7 +93,7 @@ from common.nn.ode import solve_to_zero
 from common.nn.optimizers import Adamax, Muon
 from common.training.feeding import feed
 from common.training.log import Log, describe_model, json_row
-from common.training.provenance import shape_contents, shape_names, warn_of_trained_shapes
+from common.training.provenance import fingerprint_held_out, shape_contents, shape_names, warn_of_trained_shapes
 from common.training.run import Run, run_folder
 from common.training.speed import report_speed
 
@@ -109,6 +110,7 @@ class DataConfig:
     rescale: bool = False  # centre each shape and make its longest side 1, for files of unrelated sizes
     up: Unscored[Literal["x", "y", "z"]] = "y"  # in pictures
     eval_shapes: Free[Count] = 1000  # that evaluation takes at most, unless --full-scale
+    eval_in_box: Free[bool] = False  # centre each sample and real shape and make its longest side 1, to score samples
     demo_shapes: Count = 512  # demo: how many to train on
 
 
@@ -1026,10 +1028,18 @@ def evaluate(
     config: Config,
     stage: int,
     full_scale: bool,
+    card: Scorecard | None = None,
 ) -> dict[str, float]:
-    """Reconstruction and, in stage two, the scores of as many samples as there are held-out shapes."""
-    mine = until_stopped(progress(ranks.my_share(held_out), "evaluating"))
-    losses = ranks.mean_across_ranks([score_cloud(model, cloud, config, stage, full_scale) for cloud in mine])
+    """Reconstruction and, in stage two, the scores of as many samples as there are held-out shapes.
+
+    `card` gets each shape's part in the former. The latter belong to the whole set.
+    """
+    card = card or Scorecard()
+    rows = []
+    for index in until_stopped(progress(ranks.my_share(range(len(held_out))), "evaluating")):
+        rows.append(score_cloud(model, held_out[index], config, stage, full_scale))
+        card.add((index,), rows[-1], shape=held_out[index].name)
+    losses = ranks.mean_across_ranks(rows)
     if stage == 1 or not held_out:
         return losses
     conditions = conditions_of(held_out, config)
@@ -1328,7 +1338,7 @@ def prepare_scoring(
     if config.model.vae_checkpoint:  # a mesh's surface takes a while to find
         train_set = random_subset(train_set, config.data.eval_shapes)
     make = partial(SampleScorer, train_set, scored, config.data.num_points, config.training.distances, device)
-    return scored, cache(make)
+    return scored, cache(partial(make, in_box=config.data.eval_in_box))
 
 
 def score_settings(config: Config, args: argparse.Namespace) -> dict[str, Any]:
@@ -1337,6 +1347,14 @@ def score_settings(config: Config, args: argparse.Namespace) -> dict[str, Any]:
     loss_weights = training.global_kl_weight, training.points_kl_weight, training.outline_weight
     noise = config.seed, training.eval_draws, training.points_log_noise
     return {"full_scale": args.full_scale, "loss_weights": loss_weights, "noise": noise}
+
+
+def protocol(config: Config, args: argparse.Namespace) -> dict[str, Any]:
+    """What must be equal, besides the data, for two models' scores to be compared."""
+    keys = ["num_points", "rescale", "eval_in_box"]
+    flags = {"full_scale": args.full_scale, "max_eval": args.max_eval}
+    draws = {"training.eval_draws": config.training.eval_draws}
+    return flags | draws | {f"data.{key}": getattr(config.data, key) for key in keys}
 
 
 def use_checkpoint(
@@ -1360,7 +1378,11 @@ def use_checkpoint(
         check_splits(shapes, "shapes", config.data.path, needed=split)
         warn_of_trained_shapes(stored, shapes["train"], shapes[split])
         scored, scorer = prepare_scoring(shapes, config, args, model.scale.device)
-        scores = evaluate(model, scored, scorer, config, stage, args.full_scale)
+        card = Scorecard()
+        scores = evaluate(model, scored, scorer, config, stage, args.full_scale, card)
+        data = fingerprint_held_out([cloud.identity for cloud in shapes[split]])
+        about = Evaluation(Path(__file__).stem, config, path, stored, split, data, protocol(config, args))
+        keep(card, scores, about, folder)
         ranks.say(json_row(stored["it"], stored["t"], split, scores))
 
 

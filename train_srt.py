@@ -2,7 +2,7 @@
 
     python train_srt.py                                       the demo: built-in scenes, two minutes on 2 cores
     torchrun train_srt.py configs/msn.yaml /data/msn --wandb  the published model on MultiShapeNet
-    python train_srt.py CONFIG DATA --eval-only --test --full-scale
+    python train_srt.py CONFIG DATA --eval-only --test --lpips
     python train_srt.py configs/srt_captures_cpu.yaml CAPTURES                        train on real photos with poses
     python train_srt.py configs/srt_captures_cpu.yaml CAPTURE --checkpoint FILE --render   film one that it never saw
 
@@ -81,7 +81,9 @@ from common.data.occluders import add_occluder
 from common.data.posed_capture import PosedCapture, Shot
 from common.evaluation import metrics, pictures
 from common.evaluation.films import save_film
-from common.formats import gta, re10k
+from common.evaluation.lpips import LEAST_SIDE, VGG, load_lpips
+from common.evaluation.scorecard import Evaluation, Scorecard, keep
+from common.formats import gta, nmr, re10k
 from common.formats.datasets import read_dataset
 from common.formats.scenes import Scenes
 from common.geometry import camera_paths, cameras, patches
@@ -95,6 +97,7 @@ from common.nn.optimizers import Muon
 from common.nn.unet import UNet
 from common.training.feeding import feed
 from common.training.log import Log, describe_model, format_scores, json_row
+from common.training.provenance import fingerprint_held_out
 from common.training.run import Run, run_folder
 from common.training.speed import report_speed
 
@@ -115,10 +118,12 @@ class DataConfig:
     image_size: tuple[Count, Count] = (128, 128)  # height and width of demo and re10k images; others keep their own
     demo_scenes: Count = 1000  # demo: how many to train on
     kubric_basis: bool = True  # clevrtr: false reverses the cameras' x and y axes, as most of GTA's weights expect
+    every_input: Free[bool] = False  # nmr: evaluate with each view of an object as the input, and not just one
     frame_gap: Free[tuple[Count, Count]] = (25, 45)  # re10k: least and most frames from first input to last
     eval_index: Free[str | None] = None  # re10k: pixelSplat's file of evaluation frames
     max_side: Free[Count] = 512  # captures: larger photos are reduced to this
     hold_out_every: Free[Whole] = 8  # captures: these photos, from the first by name, are targets and never inputs
+    eval_border: Free[Fraction] = 0.0  # captures: this share of the height and width, on every side, is not scored
     crop_size: Unscored[Count] = 64  # captures: side of a training target
     occluders: Unscored[Fraction] = 0.3  # captures: the share of training crops that get cut-outs placed before them
     film_frames: Unscored[Whole] = 120  # captures: --render's film, at 30 frames a second; 0 leaves it out
@@ -172,6 +177,8 @@ class TrainingConfig:
     decay_rate: Positive = 0.16
     noadamW: bool = False  # Adam without weight decay
     muon: bool = False  # Muon for the hidden layers' matrices
+    perceptual_weight: Weight = 0.0  # of LPIPS in the loss; a target view's pixels are then drawn as one square
+    vgg: str = VGG  # for that and for --lpips: a name on the Hugging Face hub, or a folder with its model.safetensors
     grad_clip: Weight = 0.0  # largest gradient norm; 0 turns it off
     mixed_prec: bool = True  # bf16 on a GPU, or fp16 if it lacks that; nothing on a CPU
     compile: bool = False  # torch.compile the model for training
@@ -184,7 +191,7 @@ class TrainingConfig:
     backup_every: Whole = 25_000  # model_<it>.pt
     keep_backups: Whole = 0  # 0 keeps all
     speed_test_steps: Count = 100  # that --speed_test times
-    model_selection_metric: Literal["psnr", "mse", "ssim"] = "psnr"  # the score that selects model_best.pt
+    model_selection_metric: Literal["psnr", "mse", "ssim", "lpips"] = "psnr"  # the score that selects model_best.pt
     model_selection_mode: Literal["maximize", "minimize"] = "maximize"
 
 
@@ -218,10 +225,16 @@ class Config:
                 require(getattr(args, name) % size == 0, f"model.args.{name} must be a multiple of {size}")
         least = data.num_target_views * self.model.query_size**2
         require(data.num_points >= least, f"data.num_points must be at least {least}: one query for each target view")
+        if training.perceptual_weight and not is_cascade:
+            least *= math.ceil(LEAST_SIDE / self.model.query_size) ** 2
+            require(data.num_points >= least, f"training.perceptual_weight needs data.num_points of at least {least}")
+        require(data.dataset == "nmr" or not data.every_input, "data.every_input is for data.dataset=nmr")
+        require(is_cascade or not data.eval_border, "data.eval_border is for data.dataset=captures")
+        require(data.eval_border < 0.5, "data.eval_border must be below 0.5")
         require(data.frame_gap[0] <= data.frame_gap[1], "data.frame_gap must be [least, most]")
         require(args.sweep_range[0] < args.sweep_range[1], "model.args.sweep_range must be [nearest, farthest]")
         require(training.decay_rate <= 1, "training.decay_rate must be at most 1")
-        mode = "minimize" if training.model_selection_metric == "mse" else "maximize"
+        mode = "minimize" if training.model_selection_metric in ("mse", "lpips") else "maximize"
         require(training.model_selection_mode == mode, f"training.model_selection_mode must be {mode} for this metric")
 
 
@@ -237,6 +250,7 @@ class Views(NamedTuple):
     target_images: Tensor
     targets: Cameras
     target_extras: dict[str, Tensor] = {}  # [V, H, W, ...] each: whatever else the scene has, such as depths
+    places: Sequence[tuple[int, int]] = ()  # of each target: the scene's number in its split, and the view's
 
 
 class Batch(NamedTuple):
@@ -256,7 +270,7 @@ def open_scenes(data: DataConfig, split: str, needed: bool = True) -> Scenes:
     options = data.image_size, data.kubric_basis, data.eval_index, data.num_input_views
     scenes = read_dataset(data.dataset, data.path, split, *options)
     require(len(scenes) or not needed, f"{data.path} has no {split} scenes")
-    return scenes
+    return nmr.with_every_input(scenes) if data.every_input and split != "train" else scenes
 
 
 def pick_views(scenes: Scenes, data: DataConfig, index: int, rng: np.random.Generator | None = None) -> Views:
@@ -277,9 +291,11 @@ def pick_views(scenes: Scenes, data: DataConfig, index: int, rng: np.random.Gene
     images, inputs = scene.load(order[:num_inputs])
     images, inputs = cameras.subsample(images, inputs, step=2**data.downsample)
     require(images.numel(), f"data.downsample={data.downsample} leaves no pixel of the images of scene {scene.name}")
-    target_images, targets = scene.load(order[num_inputs:num_views])
-    target_extras = scene.load_extras(order[num_inputs:num_views], target_images.shape[1:3])
-    return Views(scene.name, images, inputs, target_images, targets, target_extras)
+    target_views = order[num_inputs:num_views]
+    target_images, targets = scene.load(target_views)
+    target_extras = scene.load_extras(target_views, target_images.shape[1:3])
+    places = [(index, int(view)) for view in target_views]
+    return Views(scene.name, images, inputs, target_images, targets, target_extras, places)
 
 
 def fixed_views(scenes: Scenes, indices: Sequence[int], config: Config, workers: int = 0) -> Iterator[Views]:
@@ -287,11 +303,14 @@ def fixed_views(scenes: Scenes, indices: Sequence[int], config: Config, workers:
     return readable(partial(pick_views, scenes, config.data), indices, config.training.max_bad_records, workers)
 
 
-def sample_queries(views: Views, num_points: int, size: int, rng: np.random.Generator) -> Batch:
-    """Different squares of size x size pixels from each target view. The result has no B yet."""
+def sample_queries(views: Views, num_points: int, size: int, rng: np.random.Generator, together: bool = False) -> Batch:
+    """Different patches of size x size pixels from each target view, scattered or `together`. There is no B yet."""
     count, height, width, _ = views.target_images.shape
     require(min(height, width) >= size, f"scene {views.name} has images smaller than model.args.patch_size")
-    corners, colours = patches.sample(views.target_images, max(num_points // (count * size**2), 1), size, rng)
+    if together:
+        corners, colours = patches.sample_square(views.target_images, math.isqrt(num_points // count), size, rng)
+    else:
+        corners, colours = patches.sample(views.target_images, max(num_points // (count * size**2), 1), size, rng)
     extras = {name: patches.gather(values, corners, size) for name, values in views.target_extras.items()}
     return Batch(views.images, views.inputs, views.targets, corners, colours, extras)
 
@@ -301,13 +320,14 @@ def make_batch(scenes: Scenes | Captures, config: Config, slots: range, it: int)
     if isinstance(scenes, Captures):
         return make_crops(scenes, config, slots, it)
     examples = []
+    together = config.training.perceptual_weight > 0
     sizes = {}  # a scene's name for each size of images
     for slot in slots:
         position = it * config.training.batch_size + slot
         rng = random_for(config.seed, "train", position)
         index = item_at(position, config.seed, scenes.file_sizes)
         views = read_or_replace(partial(pick_views, scenes, config.data, rng=rng), index, len(scenes))
-        examples.append(sample_queries(views, config.data.num_points, config.model.query_size, rng))
+        examples.append(sample_queries(views, config.data.num_points, config.model.query_size, rng, together))
         sizes[views.images.shape, views.target_images.shape] = views.name
     require(len(sizes) == 1, f"the images of scenes {' and '.join(sizes.values())} differ in size")
     return default_collate(examples)
@@ -1035,11 +1055,32 @@ def cascade_loss(rendering: Rendering, crops: Crops) -> dict[str, Tensor]:
     return {"loss": loss, "mse": mse.mean(), "depth_loss": depth_loss}
 
 
-def compute_loss(predicted: Any, batch: Batch | Crops, training: TrainingConfig) -> dict[str, Tensor]:
-    """Means over the batch. "loss" is minimised, and every entry is logged."""
+def perceptual_loss(predicted: Any, batch: Batch | Crops, training: TrainingConfig) -> Tensor:
+    """The mean LPIPS of the crops, or of the squares that a transformer's patches form."""
+    if isinstance(batch, Crops):
+        images = predicted.image.movedim(1, -1)
+        truth, usable = (batch.truth / 255).split([3, 1], -1)
+    else:
+        images = patches.join_squares(predicted[..., :3])
+        truth = patches.join_squares(batch.colours / 255)
+        usable = None
+    with autocast(training, truth.device):
+        return load_lpips(training.vgg, truth.device)(images, truth, usable).mean()
+
+
+def reconstruction_loss(predicted: Any, batch: Batch | Crops) -> dict[str, Tensor]:
     if isinstance(batch, Crops):
         return cascade_loss(predicted, batch)
     return {"loss": F.mse_loss(predicted, batch.colours / 255)}
+
+
+def compute_loss(predicted: Any, batch: Batch | Crops, training: TrainingConfig) -> dict[str, Tensor]:
+    """Means over the batch. "loss" is minimised, and every entry is logged."""
+    losses = reconstruction_loss(predicted, batch)
+    if training.perceptual_weight:
+        losses["perceptual"] = perceptual_loss(predicted, batch, training)
+        losses["loss"] = losses["loss"] + training.perceptual_weight * losses["perceptual"]
+    return losses
 
 
 def hidden_matrices(model: SRT | Cascade) -> list[Tensor]:
@@ -1087,8 +1128,11 @@ def render(model: SRT, views: Views, targets: Cameras, config: Config, chunk: in
 
 
 @torch.no_grad()
-def score_scene(model: SRT, views: Views, config: Config, device: torch.device, full_scale: bool) -> dict[str, float]:
-    """Means over a scene's target images: on all their pixels, or on a fixed sample."""
+def score_scene(
+    model: SRT, views: Views, config: Config, device: torch.device, full_scale: bool, card: Scorecard | None = None
+) -> dict[str, float]:
+    """Means over a scene's target images: on all their pixels, or on a fixed sample. `card` gets each one's scores."""
+    card = card or Scorecard()
     if full_scale:
         on_device = to_device(views, device)
         predicted = render(model, on_device, on_device.targets, config)
@@ -1100,7 +1144,10 @@ def score_scene(model: SRT, views: Views, config: Config, device: torch.device, 
             predicted = model.eval()(batch)[0, ..., :3].clamp(0, 1)
         truth = batch.colours[0] / 255
     mean_colour = (views.images.to(device) / 255).mean((0, 1, 2))
-    return metrics.image_scores(predicted, truth, mean_colour, with_ssim=full_scale)
+    rows = metrics.scores_by_image(predicted, truth, mean_colour, with_ssim=full_scale, lpips=card.lpips)
+    for target, place in enumerate(views.places):
+        card.add(place, rows[target], predicted[target], truth[target], scene=views.name, view=place[1])
+    return ranks.mean_of(rows)
 
 
 def evaluate(
@@ -1111,13 +1158,14 @@ def evaluate(
     max_eval: int | None,
     full_scale: bool,
     verbose: bool = False,
+    card: Scorecard | None = None,
 ) -> dict[str, float]:
     """Means over all target images. Scenes go through one at a time, so a score cannot depend on the ranks."""
     if isinstance(scenes, Captures):
-        return evaluate_captures(model, scenes, config, max_eval, verbose)
+        return evaluate_captures(model, scenes, config, max_eval, verbose, card)
     indices = ranks.my_share(scenes.chosen(max_eval))
     loaded = progress(fixed_views(scenes, indices, config, config.training.num_workers), "evaluating", len(indices))
-    rows = [score_scene(model, views, config, device, full_scale) for views in until_stopped(loaded)]
+    rows = [score_scene(model, views, config, device, full_scale, card) for views in until_stopped(loaded)]
     return ranks.mean_across_ranks(rows)
 
 
@@ -1222,19 +1270,34 @@ def predict_photo(model: Cascade, capture: PosedCapture, number: int, config: Co
         return render_shot(model, capture, shot).cpu(), shot.inputs.tolist()
 
 
-def score_photo(model: Cascade, capture: PosedCapture, number: int, config: Config) -> dict[str, float]:
+def score_photo(
+    model: Cascade, capture: PosedCapture, number: int, config: Config, card: Scorecard | None = None, index: int = 0
+) -> dict[str, float]:
+    """The scores of one photo, which `card` gets too. `index` is the capture's number in its split."""
+    card = card or Scorecard()
     predicted, inputs = predict_photo(model, capture, number, config)
-    images = [torch.from_numpy(capture.view(index).image) / 255 for index in (number, *inputs)]
-    truth, usable = images[0].split([3, 1], -1)
-    guesses = {
-        "psnr_nearest": pictures.resized(images[1][..., :3], truth.shape[:2]),
-        "psnr_mean_colour": torch.stack([image[..., :3].mean((0, 1)) for image in images[1:]]).mean(0),
-    }
-    return metrics.masked_scores(predicted, truth, usable, guesses)
+    photo, *others = (torch.from_numpy(capture.view(each).image) / 255 for each in (number, *inputs))
+    nearest = pictures.resized(others[0][..., :3], photo.shape[:2])
+    mean_colour = torch.stack([image[..., :3].mean((0, 1)) for image in others]).mean(0)
+
+    predicted, photo, nearest = (
+        metrics.without_border(x, config.data.eval_border) for x in (predicted, photo, nearest)
+    )
+    truth, usable = photo.split([3, 1], -1)
+    guesses = {"psnr_nearest": nearest, "psnr_mean_colour": mean_colour}
+    scores = metrics.masked_scores(predicted, truth, usable, guesses, lpips=card.lpips)
+    names = {"scene": Path(capture.name).absolute().name, "view": capture.photos[number].name}
+    card.add((index, number), scores, predicted * usable, truth * usable, **names)
+    return scores
 
 
 def evaluate_captures(
-    model: Cascade, captures: Captures, config: Config, max_eval: int | None, verbose: bool = False
+    model: Cascade,
+    captures: Captures,
+    config: Config,
+    max_eval: int | None,
+    verbose: bool = False,
+    card: Scorecard | None = None,
 ) -> dict[str, float]:
     """The mean over captures of the mean over each one's held-out photos, on all their pixels."""
     require(not captures or captures.hold_out_every, "data.hold_out_every is 0, so there is no photo to score")
@@ -1243,7 +1306,7 @@ def evaluate_captures(
         views = []
         for number in until_stopped(progress(targets, captures.name(index))):
             with captures.skipping_faults(index):
-                views.append(score_photo(model, capture, number, config))
+                views.append(score_photo(model, capture, number, config, card, index))
         mean = ranks.mean_of(views)
         rows += views if captures.is_one_capture else [mean]
         if verbose and mean and not captures.is_one_capture:
@@ -1319,6 +1382,8 @@ def parse_args() -> argparse.Namespace:
     add("--wandb", action="store_true", help="mirror config, scalars and pictures to wandb")
     add("--rtpt", metavar="INITIALS", help="show time left and best score in the process title")
     add("--speed_test", type=int, nargs="?", const=1, metavar="N", help="time steps with the batch divided by N")
+    add("--lpips", action="store_true", help="add LPIPS to the scores; implies --full-scale")
+    add("--save-images", action="store_true", help="with --eval-only, keep plain PNGs; implies --full-scale")
     add("--render", action="store_true", help="write films of scenes, and exit")
     overrides, rest = split_overrides(sys.argv[1:], parser)
     args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
@@ -1326,6 +1391,8 @@ def parse_args() -> argparse.Namespace:
         value = getattr(args, flag[2:].replace("-", "_"))
         require(value is None or value >= least, f"{flag} must be at least {least}")
     require(args.checkpoint or not args.partial, "--partial needs --checkpoint FILE")
+    require(args.eval_only or not args.save_images, "--save-images needs --eval-only")
+    args.full_scale |= args.lpips or args.save_images
     return args
 
 
@@ -1436,9 +1503,24 @@ def due(it: int, every: int) -> bool:
     return every > 0 and it > 0 and it % every == 0
 
 
+def protocol(data: DataConfig, args: argparse.Namespace) -> dict[str, Any]:
+    """What must be equal, besides the data, for two models' scores to be compared."""
+    if data.dataset == "captures":
+        keys = ["num_input_views", "max_side", "hold_out_every", "eval_border"]
+    else:
+        keys = ["num_input_views", "num_target_views", "downsample"]
+        keys += {"demo": ["image_size"], "re10k": ["image_size", "frame_gap"], "nmr": ["every_input"]}.get(
+            data.dataset, []
+        )
+        keys += [] if args.full_scale else ["num_points"]
+    full_scale = args.full_scale or data.dataset == "captures"
+    return {"full_scale": full_scale, "max_eval": args.max_eval} | {f"data.{key}": getattr(data, key) for key in keys}
+
+
 def use_checkpoint(model: Any, config: Config, args: argparse.Namespace, device: torch.device, folder: Path) -> None:
     """--render and --eval-only."""
     split = "test" if args.test else "val"
+    lpips = load_lpips(config.training.vgg, device) if args.lpips else None
     take_all = args.checkpoint is not None  # weights from elsewhere have no split of their own in a flat folder
     held_out = open_data(config.data, split, take_all=take_all)
     path = args.checkpoint or folder / "model.pt"
@@ -1450,8 +1532,12 @@ def use_checkpoint(model: Any, config: Config, args: argparse.Namespace, device:
     if args.render:
         export_renders(model, held_out, config, device, args.max_eval, folder / "render")
     if args.eval_only:
-        scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale, verbose=True)
+        card = Scorecard(lpips, folder if args.save_images else None)
+        scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale, verbose=True, card=card)
         require(scores, "nothing could be scored")
+        data = fingerprint_held_out(held_out.files, held_out.contents())
+        about = Evaluation(Path(__file__).stem, config, path, stored, split, data, protocol(config.data, args))
+        keep(card, scores, about, folder)
         ranks.say(json_row(stored["it"], stored["t"], split, scores))
 
 
@@ -1497,6 +1583,9 @@ def main() -> None:
         use_checkpoint(model, config, args, device, folder)
         return
 
+    require(args.lpips or training.model_selection_metric != "lpips", "selecting by lpips needs --lpips")
+    if args.lpips or training.perceptual_weight:
+        load_lpips(training.vgg, device)  # so that a failed download shows now
     train_set = open_data(config.data, "train")
     if args.speed_test:
         for_each_rank = max(training.batch_size // args.speed_test // ranks.world_size(), 1)
@@ -1559,7 +1648,8 @@ def main() -> None:
         if stop or last or validate or draw or backup or due(it, training.checkpoint_every):
             run.save(backup, final=stop or last)  # first, so that a death during the evaluation loses nothing
         if validate and not stop:
-            scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale)
+            card = Scorecard(load_lpips(training.vgg, device) if args.lpips else None)
+            scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale, card=card)
             stop = signals.stop_requested()  # then the evaluation was cut short, and the resume does it
             if not stop:
                 run.save_if_best(scores if split == "val" else {}, args.max_eval)

@@ -71,11 +71,12 @@ from common.data.primitive_sets import Shape, Shapes, built_in_shapes, folder_sh
 from common.evaluation import metrics, pictures
 from common.evaluation.primitive_meshing import export_glb
 from common.evaluation.primitive_pictures import render
+from common.evaluation.scorecard import Evaluation, Scorecard, keep
 from common.formats import primx
 from common.geometry.primitives import CHANNELS, NODES, Primitives
 from common.training.feeding import feed
 from common.training.log import Log, describe_model, json_row
-from common.training.provenance import shape_contents, shape_names, warn_of_trained_shapes
+from common.training.provenance import fingerprint_held_out, shape_contents, shape_names, warn_of_trained_shapes
 from common.training.run import Run, run_folder
 from common.training.speed import report_speed
 
@@ -599,21 +600,40 @@ def score_patches(model: VAE, patches: Tensor, pca: PCA, training: TrainingConfi
     return {key: value.item() for key, value in row.items()}
 
 
+def with_psnrs(errors: dict[str, float]) -> dict[str, float]:
+    squared_range = 2**2  # values run from -1 to 1
+    psnr, psnr_pca = metrics.psnr(torch.tensor([errors["mse"], errors["mse_pca"]]) / squared_range).tolist()
+    return {"psnr": psnr, "psnr_pca": psnr_pca} | errors
+
+
 def evaluate(
-    model: VAE, shapes: Shapes, pca: PCA, config: Config, device: torch.device, max_eval: int | None, full_scale: bool
+    model: VAE,
+    shapes: Shapes,
+    pca: PCA,
+    config: Config,
+    device: torch.device,
+    max_eval: int | None,
+    full_scale: bool,
+    card: Scorecard | None = None,
 ) -> dict[str, float]:
-    """Squared errors of the normalised channels, as means over meshes, and their PSNRs."""
+    """Squared errors of the normalised channels, as means over meshes, and their PSNRs. `card` gets each mesh's."""
+    card = card or Scorecard()
     pca = to_device(pca, device)
     indices = ranks.my_share(evenly_spaced(len(shapes), max_eval))
     read = partial(read_patches, shapes, config.data, None if full_scale else config.data.eval_patches)
     loaded = progress(prefetch(read, indices, config.training.num_workers, device), "evaluating", len(indices))
-    rows = [score_patches(model, patches, pca, config.training) for patches in until_stopped(loaded)]
-    scores = ranks.mean_across_ranks(rows)
-    if not scores:
-        return {}
-    squared_range = 2**2  # values run from -1 to 1
-    psnr, psnr_pca = metrics.psnr(torch.tensor([scores["mse"], scores["mse_pca"]]) / squared_range).tolist()
-    return {"psnr": psnr, "psnr_pca": psnr_pca} | scores
+    rows = []
+    for patches, index in zip(until_stopped(loaded), indices, strict=False):
+        rows.append(score_patches(model, patches, pca, config.training))
+        drawn = []
+        if card.keeps_pictures:
+            versions = rebuild(model, shapes[index], config, device)
+            drawn = [
+                render(versions[name], config.training.picture_size).colour for name in ("reconstructed", "fitted")
+            ]
+        card.add((index,), with_psnrs(rows[-1]), *drawn, shape=shapes[index].name)
+    means = ranks.mean_across_ranks(rows)
+    return with_psnrs(means) if means else {}
 
 
 def visualize(model: VAE, shapes: Shapes, config: Config, device: torch.device, max_eval: int | None) -> Image | None:
@@ -665,6 +685,7 @@ def parse_args() -> argparse.Namespace:
     add("--wandb", action="store_true", help="mirror config, scalars and pictures to wandb")
     add("--rtpt", metavar="INITIALS", help="show time left and best score in the process title")
     add("--speed_test", type=int, nargs="?", const=1, metavar="N", help="time steps with the batch divided by N")
+    add("--save-images", action="store_true", help="with --eval-only, keep plain PNGs of the meshes")
     add("--export", action="store_true", help="write a few meshes, fitted and reconstructed, as GLB files and exit")
     add("--prepare", action="store_true", help="fit the meshes that data.cache_dir lacks and exit")
     overrides, rest = split_overrides(sys.argv[1:], parser)
@@ -673,6 +694,7 @@ def parse_args() -> argparse.Namespace:
         value = getattr(args, flag[2:].replace("-", "_"))
         require(value is None or value >= least, f"{flag} must be at least {least}")
     require(args.checkpoint or not args.partial, "--partial needs --checkpoint FILE")
+    require(args.eval_only or not args.save_images, "--save-images needs --eval-only")
     return args
 
 
@@ -794,10 +816,18 @@ def load_vae(model: VAE, path: Path, config: Config, what_fits: bool) -> dict[st
     return load_weights(model, path, config, translate, partial=what_fits)
 
 
+def protocol(data: DataConfig, args: argparse.Namespace) -> dict[str, Any]:
+    """What must be equal, besides the data, for two models' scores to be compared."""
+    keys = ["num_prims", "incl_srt"] if args.full_scale else ["num_prims", "incl_srt", "eval_patches"]
+    flags = {"full_scale": args.full_scale, "max_eval": args.max_eval}
+    return flags | {f"data.{key}": getattr(data, key) for key in keys}
+
+
 def use_checkpoint(model: VAE, config: Config, args: argparse.Namespace, device: torch.device, folder: Path) -> None:
     """--export and --eval-only."""
     split = "test" if args.test else "val"
-    stored = load_vae(model, args.checkpoint or folder / "model.pt", config, args.partial)
+    path = args.checkpoint or folder / "model.pt"
+    stored = load_vae(model, path, config, args.partial)
     shapes = open_shapes(config.data)
     check_splits(shapes, "meshes", config.data.path, needed=split if args.eval_only else None)
     if args.export:
@@ -809,7 +839,11 @@ def use_checkpoint(model: VAE, config: Config, args: argparse.Namespace, device:
     if args.eval_only:
         warn_of_trained_shapes(stored, shapes["train"], shapes[split])
         pca = ranks.on_first_rank(partial(fit_pca, shapes["train"], config))
-        scores = evaluate(model, shapes[split], pca, config, device, args.max_eval, args.full_scale)
+        card = Scorecard(pictures_in=folder if args.save_images else None)
+        scores = evaluate(model, shapes[split], pca, config, device, args.max_eval, args.full_scale, card)
+        data = fingerprint_held_out([shape.identity for shape in shapes[split]])
+        about = Evaluation(Path(__file__).stem, config, path, stored, split, data, protocol(config.data, args))
+        keep(card, scores, about, folder)
         ranks.say(json_row(stored["it"], stored["t"], split, scores))
 
 

@@ -57,12 +57,12 @@ def write_msn(root, train=(3, 2), val=(2,), test=(1,), prefix="scene", **options
     return root
 
 
-def write_nmr(root, objects=4, lists=True, rows=4):
+def write_nmr(root, objects=4, lists=True, rows=4, views=4):
     names = [f"object{i}" for i in range(objects)]
     for name in names:
         folder, matrices = root / "02691156" / name, {}
         (folder / "image").mkdir(parents=True)
-        for view in range(4):
+        for view in range(views):
             matrices[f"world_mat_{view}"] = np.r_[pose(view), [[0, 0, 0, 1]]][:rows]
             matrices[f"world_mat_inv_{view}"] = np.eye(4)
             matrices[f"camera_mat_{view}"] = np.diag([2.5, 2.5, 1, 1])

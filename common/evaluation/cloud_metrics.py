@@ -93,19 +93,33 @@ def set_scores(references: Tensor, across: Tensor, samples: Tensor) -> dict[str,
     }
 
 
+def in_unit_box(clouds: Tensor) -> Tensor:
+    """Each of the clouds [B, P, 3] centred in its box, with a longest side of 1."""
+    low, high = clouds.aminmax(dim=1, keepdim=True)
+    side = (high - low).amax(2, keepdim=True)
+    return (clouds - (low + high) / 2) / side.where(side > 0, 1)
+
+
 class SampleScorer:
     """Scores generated clouds against held-out ones, beside the scores that training shapes get. All ranks call.
 
     It compares `size` points, by Chamfer distance and by any `more` of DISTANCES. What does not depend on the samples
-    is worked out once.
+    is worked out once. With `in_box`, every cloud is first normalised by the box of those points.
     """
 
     def __init__(
-        self, train_set: list[Cloud], held_out: list[Cloud], size: int, more: Sequence[str], device: torch.device
+        self,
+        train_set: list[Cloud],
+        held_out: list[Cloud],
+        size: int,
+        more: Sequence[str],
+        device: torch.device,
+        in_box: bool = False,
     ) -> None:
-        self.read_train = partial(fixed_points, train_set, size, device)
+        self.normalise = in_unit_box if in_box else lambda clouds: clouds
+        self.read_train = lambda indices: self.normalise(fixed_points(train_set, size, device, indices))
         self.train_size = len(train_set)
-        self.references = fixed_points(held_out, size, device, range(len(held_out)))
+        self.references = self.normalise(fixed_points(held_out, size, device, range(len(held_out))))
         self.categories = np.array([cloud.category for cloud in held_out])
         self.distances = {"": DISTANCES["cd"]} | {f"_{name}": DISTANCES[name] for name in more}
         self.among = {suffix: within(distance, self.references) for suffix, distance in self.distances.items()}
@@ -122,7 +136,7 @@ class SampleScorer:
         return scores
 
     def score(self, samples: Tensor, conditioned: bool = False) -> dict[str, float]:
-        samples = samples.to(self.references.device)
+        samples = self.normalise(samples.to(self.references.device))
         gap = mean_nearest(samples, self.read_train, self.train_size)
         scores = self._compare(samples) | {"novelty": gap / self.gap if self.gap else math.nan}
         return scores | self._obedience(samples) if conditioned else scores

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from common.core.ranks import mean_of
+from common.evaluation.lpips import LPIPS
+
 
 def psnr(mse: Tensor) -> Tensor:
     """Decibels from a mean squared error; a perfect match scores 100, so that means stay finite."""
@@ -41,21 +44,40 @@ def ssim(a: Tensor, b: Tensor, usable: Tensor | None = None) -> Tensor:
     return (luminance * structure * share).mean((1, 2, 3)) / share.mean((1, 2, 3))
 
 
-def image_scores(predicted: Tensor, truth: Tensor, mean_colour: Tensor, with_ssim: bool) -> dict[str, float]:
-    """The mean of each score over [N, H, W, C] images, beside that of guessing `mean_colour` everywhere."""
+def scores_by_image(
+    predicted: Tensor, truth: Tensor, mean_colour: Tensor, with_ssim: bool, lpips: LPIPS | None = None
+) -> list[dict[str, float]]:
+    """The scores of each of a scene's images [N, H, W, C], beside that of guessing `mean_colour` everywhere.
+
+    `psnr_pooled` is the same for all: that of the error pooled over the scene, which is never above the mean `psnr`.
+    """
     mse, guess_mse = ((images - truth).square().mean((1, 2, 3)) for images in (predicted, mean_colour))
     scores = {"psnr": psnr(mse), "mse": mse, "psnr_mean_colour": psnr(guess_mse)}
+    scores["psnr_pooled"] = psnr(mse.mean()).expand_as(mse)
     if with_ssim:
         scores["ssim"] = ssim(predicted, truth)
-    return {key: values.mean().item() for key, values in scores.items()}
+    if lpips:
+        scores["lpips"] = lpips(predicted, truth)
+    table = torch.stack([values.double() for values in scores.values()], 1).tolist()
+    return [dict(zip(scores, row, strict=True)) for row in table]
+
+
+def image_scores(predicted: Tensor, truth: Tensor, mean_colour: Tensor, with_ssim: bool) -> dict[str, float]:
+    """The means of those."""
+    return mean_of(scores_by_image(predicted, truth, mean_colour, with_ssim))
 
 
 def masked_scores(
-    predicted: Tensor, truth: Tensor, usable: Tensor, guesses: dict[str, Tensor], with_ssim: bool = True
+    predicted: Tensor,
+    truth: Tensor,
+    usable: Tensor,
+    guesses: dict[str, Tensor],
+    with_ssim: bool = True,
+    lpips: LPIPS | None = None,
 ) -> dict[str, float]:
     """Scores of one [H, W, 3] image where `usable` [H, W, 1] is 1, and the PSNR of each guess.
 
-    Without SSIM, the pixels may be in any shape.
+    Without SSIM and LPIPS, the pixels may be in any shape.
     """
 
     def error(image: Tensor) -> Tensor:
@@ -66,5 +88,14 @@ def masked_scores(
     scores = {"psnr": psnr(error(predicted)), "mse": error(predicted)}
     if with_ssim:
         scores["ssim"] = ssim(predicted[None], truth[None], usable[None])
+    if lpips:
+        scores["lpips"] = lpips(*(image[None].to(lpips.heads[0].device) for image in (predicted, truth, usable)))
     scores |= {name: psnr(error(guess)) for name, guess in guesses.items()}
     return {name: score.item() for name, score in scores.items()}
+
+
+def without_border(image: Tensor, share: float) -> Tensor:
+    """An image [H, W, C] less that share of its height and of its width on every side, rounded down."""
+    height, width, _ = image.shape
+    rows, columns = int(share * height + 1e-6), int(share * width + 1e-6)
+    return image[rows : height - rows, columns : width - columns]

@@ -12,6 +12,7 @@ from common.formats.images import open_image, read_rgb
 from common.formats.scenes import Scene, Scenes
 
 SOURCE = "https://s3.eu-central-1.amazonaws.com/avg-projects/differentiable_volumetric_rendering/data/NMR_Dataset.zip"
+VIEWS = 24  # of each object
 
 
 def read_nmr(root: Path, split: str) -> Scenes:
@@ -36,6 +37,18 @@ def read_nmr(root: Path, split: str) -> Scenes:
     if missing:
         warn(f"{root}: {missing} listed {split} objects are missing; going on with {len(objects)}")
     return Scenes(partial(_read_scene, objects), (len(objects),), [path.name for path in objects])
+
+
+def with_every_input(scenes: Scenes) -> Scenes:
+    """Each object once for each of its views as the input, as papers evaluate."""
+    return Scenes(partial(_read_case, scenes), (VIEWS * len(scenes),), scenes.files)
+
+
+def _read_case(scenes: Scenes, index: int) -> Scene:
+    first, number = divmod(index, len(scenes))
+    scene = scenes.read(number)
+    require(len(scene.world_to_camera) == VIEWS, f"data.every_input needs {VIEWS} views, unlike {scene.name}")
+    return scene._replace(eval_views=[(first + view) % VIEWS for view in range(VIEWS)])
 
 
 def _split_by_name(name: str) -> str:

@@ -1,5 +1,7 @@
 """Square patches of [V, H, W, C] images, in reading order. A patch's corner is its first pixel, as (row, column)."""
 
+import math
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -29,6 +31,25 @@ def sample(images: Tensor, count: int, size: int, rng: np.random.Generator) -> t
     cells = np.stack([rng.choice(rows * columns, min(count, rows * columns), replace=False) for _ in range(views)])
     corners = np.minimum(np.stack(np.divmod(cells, columns), -1) * size, [height - size, width - size])
     return torch.from_numpy(corners), gather(images, torch.from_numpy(corners), size)
+
+
+def sample_square(images: Tensor, side: int, size: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """As `sample`, but each image's patches lie side by side, in a square of `side` pixels or as many as fit."""
+    views, height, width, _ = images.shape
+    across = min(side, height, width) // size
+    cells = -(-np.array([height, width]) // size)
+    first = rng.integers(1 - across, cells, (views, 1, 2))  # aimed past the borders, which else would be rare
+    first = (first * size).clip(0, [height - across * size, width - across * size])
+    corners = torch.from_numpy(first + size * np.indices((across, across)).reshape(2, -1).T)
+    return corners, gather(images, corners, size)
+
+
+def join_squares(patches: Tensor) -> Tensor:
+    """Those squares' patches [..., N, size size, C] as images [squares, side, side, C]."""
+    count, area, channels = patches.shape[-3:]
+    across, size = math.isqrt(count), math.isqrt(area)
+    patches = patches.reshape(-1, across, across, size, size, channels)
+    return patches.transpose(2, 3).flatten(1, 2).flatten(2, 3)
 
 
 def gather(images: Tensor, corners: Tensor, size: int) -> Tensor:

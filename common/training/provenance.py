@@ -27,6 +27,12 @@ def fingerprint_contents(contents: Contents) -> torch.Tensor:
     return torch.tensor(rows, dtype=torch.int64)
 
 
+def fingerprint_held_out(files: Sequence[str], contents: Contents | None = None) -> int:
+    """One number for all of a split."""
+    hashes = [descriptions[-1] for descriptions in (contents or {}).values()]
+    return seed_from(*sorted([*files, *hashes])) >> 1
+
+
 def ever_trained_on(checkpoint: dict[str, Any]) -> torch.Tensor:
     """The numbers of all files and names that a checkpoint's run has trained on, though they may have left since."""
     return torch.cat(

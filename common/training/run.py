@@ -30,10 +30,16 @@ from common.core.checkpoint import (
 from common.core.config import differences, plain
 from common.core.errors import UserError, printable, require
 from common.core.files import set_aside, write_atomically, writing_atomically
-from common.core.order import seed_from
 from common.core.ranks import on_first_rank, rank, say, warn
 from common.training.best import MAIN, Contest, Result, read_results, scored_keys, side_name
-from common.training.provenance import Contents, count_changed, ever_trained_on, fingerprint, fingerprint_contents
+from common.training.provenance import (
+    Contents,
+    count_changed,
+    ever_trained_on,
+    fingerprint,
+    fingerprint_contents,
+    fingerprint_held_out,
+)
 from common.training.provenance import warn_of_other_data as warn_of_other_data  # released under this module's name
 
 # ---- Which folder a run lives in, and whether it is this job's to write to -------------------------------------------
@@ -273,8 +279,7 @@ class Run:
 
     def score_on(self, files: Sequence[str], items: int, contents: Contents | None = None, **settings: Any) -> None:
         """Describe the held-out data, and what else scores depend on besides the config's Free keys."""
-        hashes = [descriptions[-1] for descriptions in (contents or {}).values()]
-        self._scoring = {"held_out": seed_from(*sorted([*files, *hashes])) >> 1, "items": items} | settings
+        self._scoring = {"held_out": fingerprint_held_out(files, contents), "items": items} | settings
 
     def save_if_best(self, scores: dict[str, float], max_eval: int | None) -> None:
         """Save the weights if these scores are the best that have been measured in this way."""

@@ -5,7 +5,18 @@ import numpy as np
 import pytest
 import torch
 
-from common.evaluation.cloud_metrics import DISTANCES, between, chamfer, earth_movers, mean_nearest, set_scores, within
+from common.data.cloud_sets import Cloud
+from common.evaluation.cloud_metrics import (
+    DISTANCES,
+    SampleScorer,
+    between,
+    chamfer,
+    earth_movers,
+    in_unit_box,
+    mean_nearest,
+    set_scores,
+    within,
+)
 from common.evaluation.cloud_pictures import TOWARDS_EYE, draw_cloud
 
 
@@ -62,3 +73,14 @@ def test_a_near_point_is_bright_and_hides_a_far_one():
     points = torch.cat([line, torch.tensor([[0.0, 1, 0], [0, -1, 0]])])
     for order in (points, points.flip(0)):
         assert draw_cloud(order, 100)[50, 50, 1] > 0.8
+
+
+def test_in_their_boxes_the_references_match_copies_of_any_size_and_place():
+    points = np.random.default_rng(0).normal(size=(6, 20, 3)) * [1, 2, 3]
+    clouds = [Cloud(str(i), str(i), "", each.copy) for i, each in enumerate(points)]
+    copies = torch.from_numpy(points[3:]).float() * torch.tensor([0.1, 2, 30]).view(3, 1, 1) + 5
+    plain, boxed = (
+        SampleScorer(clouds[:3], clouds[3:], 20, (), torch.device("cpu"), x).score(copies) for x in (False, True)
+    )
+    assert plain["mmd"] > 1 and boxed["mmd"] < 1e-6 and boxed["cov"] == 1
+    assert in_unit_box(torch.tensor([[[0.0, 1, 2], [4, 2, 2]]])).tolist() == [[[-0.5, -0.125, 0], [0.5, 0.125, 0]]]

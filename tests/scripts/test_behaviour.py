@@ -35,11 +35,11 @@ def test_a_resumed_run_ends_on_the_same_bits(finished, job):
     assert [row["loss"] for row in job.rows("train")] == [row["loss"] for row in finished.rows("train")]
 
 
-def test_a_finished_run_and_its_evaluation_change_nothing(copy):
+def test_a_finished_run_does_nothing_and_its_evaluation_only_adds_to_eval(copy):
     before = contents(copy.folder)
     assert "has finished" in copy.run().stdout
     assert untimed(copy.scores()) == untimed(copy.rows("val")[-1])
-    assert contents(copy.folder) == before
+    assert {path: data for path, data in contents(copy.folder).items() if path.parents[1].name != "eval"} == before
 
 
 @pytest.mark.parametrize("name", [pytest.param("SIGTERM", marks=pytest.mark.every_script), "SIGINT", "SIGUSR1"])

@@ -21,13 +21,13 @@ def test_repeated_functions_are_identical(other, name):
 
 
 @pytest.mark.parametrize("other", OTHERS)
-def test_flags_differ_only_in_the_demo_and_the_export(other):
+def test_flags_differ_only_in_the_demo_the_export_and_the_pictures(other):
     def common_lines(name):
         source = inspect.getsource(importlib.import_module(f"train_{name}").parse_args).replace(f"{name}_demo", "demo")
         return [
             line
             for line in source.splitlines()
-            if not re.search('"--(render|export|prepare|sample|condition)[" ]', line)
+            if not re.search('--(render|export|prepare|sample|condition|lpips|save-images)[" ]|args.lpips', line)
         ]
 
     assert common_lines(other) == common_lines("srt")

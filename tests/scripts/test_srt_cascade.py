@@ -16,6 +16,8 @@ from common.core.loader import take
 from common.data.frustums import cut_frustum
 from common.data.occluders import add_occluder
 from common.data.posed_capture import PosedCapture
+from common.evaluation.lpips import VGG, load_lpips
+from common.evaluation.scorecard import Scorecard
 from common.formats.posed_photos import read_capture
 from common.geometry.warping import normalised, warp
 from common.methods import cost_volume
@@ -262,3 +264,24 @@ def test_the_docs_example_renders_a_new_camera(trained, tmp_path, monkeypatch):
     exec(code, {})
     new, nearby = (np.asarray(Image.open(path)) / 255 for path in ("view.png", "my_capture/images/00.png"))
     assert len(code.splitlines()) <= 10 and 0.01 < np.abs(new - nearby).mean() < 0.15
+
+
+def test_a_card_gets_each_photo_without_its_border(wall, model, tmp_path):
+    card = Scorecard(load_lpips(VGG, torch.device("cpu")), pictures_in=tmp_path)
+    config = settings(wall, "data.eval_border=0.1")
+    means = srt.evaluate_captures(model, srt.open_data(config.data, "val"), config, None, card=card)
+    assert [(row["scene"], row["view"][-6:]) for row in card.rows.values()] == [("wall", "00.png"), ("wall", "08.png")]
+    assert means["lpips"] == pytest.approx(np.mean([row["lpips"] for row in card.rows.values()]))
+    predicted, _ = srt.predict_photo(model, PosedCapture.read(wall, hold_out_every=8), 0, config)
+    error = predicted.numpy() - np.array(Image.open(wall / "images/00.png")) / 255
+    assert card.rows[0, 0]["mse"] == pytest.approx(np.square(error[4:-4, 6:-6]).mean(), rel=1e-4)
+    assert {Image.open(path).size for path in tmp_path.rglob("*.png")} == {(52, 40)}
+
+
+def test_the_perceptual_term_is_the_crops_lpips(wall, model):
+    config = settings(wall, "training.perceptual_weight=0.5")
+    crops = srt.make_batch(srt.open_data(config.data, "train"), config, range(2), 0)
+    rendering = model(crops)
+    losses = srt.compute_loss(rendering, crops, config.training)
+    lpips = load_lpips(VGG, torch.device("cpu"))(rendering.image.movedim(1, -1), crops.truth[..., :3] / 255).mean()
+    torch.testing.assert_close(losses["loss"], srt.cascade_loss(rendering, crops)["loss"] + 0.5 * lpips)
