@@ -17,11 +17,12 @@ from common.evaluation.tables import Column
 from common.formats.images import read_rgb
 
 STYLE: Any = {
-    "text.parse_math": False,
+    "text.parse_math": False,  # a name stays text
     "font.size": 9,
-    "pdf.fonttype": 42,
-}  # a name stays text; publishers want TrueType
+    "pdf.fonttype": 42,  # TrueType, as publishers want
+}
 CROP_SHARE = 1 / 3  # of a picture's shorter side
+BOX = "gold"  # around a crop
 
 
 def save_figure(figure: Figure, path: Path) -> None:
@@ -136,9 +137,9 @@ def _show_with_crop(pair: Sequence[Any], image: np.ndarray, crop: tuple[slice, s
     rows, columns = crop
     side = rows.stop - rows.start
     pair[0].imshow(image, interpolation="none")
-    pair[0].add_patch(Rectangle((columns.start - 0.5, rows.start - 0.5), side, side, fill=False, color="red"))
+    pair[0].add_patch(Rectangle((columns.start - 0.5, rows.start - 0.5), side, side, fill=False, color=BOX))
     pair[1].imshow(image[crop], interpolation="none")
-    pair[1].spines[:].set_color("red")
+    pair[1].spines[:].set_color(BOX)
 
 
 def side_by_side(runs: Sequence[Shown], items: Sequence[str], column: Column) -> Figure:
@@ -155,7 +156,8 @@ def side_by_side(runs: Sequence[Shown], items: Sequence[str], column: Column) ->
     for item, truth, predicted, error, cells in zip(items, truths, predictions, errors, grid, strict=True):
         crop = telling_crop(error)
         _show_with_crop(cells[:2], truth, crop)
-        names = [runs[0].rows[item].get(key) for key in ("scene", "view", "shape")]
+        row = runs[0].rows[item]
+        names = [row.get("scene"), row.get("view") and f"view {row['view']}", row.get("shape")]
         cells[0].set_ylabel("\n".join(name[-22:] for name in names if name), fontsize=7)
         for number, (run, own) in enumerate(zip(runs, cells[2:].reshape(-1, 3), strict=True)):
             _show_with_crop(own[:2], predicted[number], crop)

@@ -124,12 +124,12 @@ _MARKDOWN = {ord(sign): "\\" + sign for sign in "\\`*_[]|~$!#@:"} | str.maketran
 _LATEX = {ord(sign): "\\" + sign for sign in "#$%&_{}"} | {ord(sign): f"{{{sign}}}" for sign in "[]*"}
 _LATEX |= str.maketrans({"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"})
 _LATEX |= str.maketrans({"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"})
-MARKDOWN = Style(_MARKDOWN, "**{}**", "{} ± {}", "{}", {math.inf: " ↑", -math.inf: " ↓", 0.5: " → 0.5"})
+MARKDOWN = Style(_MARKDOWN, "**{}**", "{} ± {}", "{} [{}, {}]", {math.inf: " ↑", -math.inf: " ↓", 0.5: " → 0.5"})
 LATEX = Style(
     _LATEX,
     r"\textbf{{{}}}",
     r"{} $\pm$ {}",
-    "${}$",
+    r"${}\;[{}, {}]$",
     {math.inf: r" $\uparrow$", -math.inf: r" $\downarrow$", 0.5: r" $\to 0.5$"},
 )
 
@@ -158,7 +158,7 @@ class Table(NamedTuple):
             cells.append(text if math.isnan(spread) else style.spread.format(text, column.show(spread, usual)))
         if column.key in self.differences:
             mean, low, high = (column.show(value, usual, "+") for value in self.differences[column.key][:3])
-            cells.append(style.number.format(f"{mean} [{low}, {high}]"))
+            cells.append(style.number.format(mean, low, high))
         elif self.differences:
             cells.append("")
         return cells
