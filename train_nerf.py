@@ -21,6 +21,7 @@ Shapes: R rays, K knots a ray, S samples of all rays packed in order, M cells, V
 """
 
 import argparse
+import itertools
 import math
 import os
 import sys
@@ -73,6 +74,7 @@ from common.evaluation.scorecard import Evaluation, Scorecard, keep
 from common.formats import posed_photos
 from common.geometry.voxels import CORNERS, dilate, flat_index, pick, trilinear
 from common.methods.spaces import Space, film_views, fit_space, warn_of_strays
+from common.training import speed
 from common.training.feeding import feed
 from common.training.log import Log, describe_model, json_row
 from common.training.provenance import (
@@ -82,7 +84,6 @@ from common.training.provenance import (
     warn_of_other_data,
 )
 from common.training.run import Run, run_folder
-from common.training.speed import report_speed
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
 
@@ -136,7 +137,7 @@ class TrainingConfig:
     colour_slope_weight: Weight = 3e-5  # the same for its colour and features
     grad_clip: Weight = 0.0  # largest gradient norm; 0 turns it off
     mixed_prec: bool = True  # bf16 on a GPU, or fp16 if it lacks that; nothing on a CPU
-    compile: bool = False  # torch.compile the model for training
+    compile: bool = False  # torch.compile the work on whole rays, for training
     num_workers: Whole = 0  # loader processes of each rank
     print_every: Whole = 100  # updates between log lines; for this and the next four, 0 means not periodically
     validate_every: Whole = 1000
@@ -402,6 +403,18 @@ class Grid(nn.Module):
         return partial(F.embedding_bag, old.corners[around], per_sample_weights=shares, mode="sum")
 
 
+class Marched(NamedTuple):
+    """Weighted sums over each ray's samples, then the last four of `Rendered`."""
+
+    blended: Tensor  # [R, 3 + features]: of the diffuse colour and the features
+    opacity: Tensor  # [R, 1]
+    moments: Tensor  # [3, R]: of the points, in cells
+    samples: Samples
+    energy: Tensor
+    weights: Tensor
+    slopes: Tensor
+
+
 class Rendered(NamedTuple):
     diffuse: Tensor  # [R, 3], premultiplied by the opacity
     specular: Tensor  # [R, 3], likewise
@@ -471,7 +484,8 @@ class Field(nn.Module):
         shares = torch.cat([shares, self.edges.repeat(len(drawn), 1)])
         return Interpolate.apply(self.grid.table, vertices, shares).split([len(samples.ray), 3 * len(drawn)])
 
-    def render(self, rays: Rays) -> Rendered:
+    @torch.compiler.disable  # the number of samples changes with each batch
+    def march(self, rays: Rays) -> Marched:
         R = len(rays.offsets)
         samples, weights = self.visible_samples(rays)
 
@@ -483,22 +497,32 @@ class Field(nn.Module):
 
         energy = self.energy(values[:, 0], samples)
         weights = blending_weights(energy, samples.ray, R)  # again, now with gradients
-        blended = sum_by_ray(weights[:, None] * values.sigmoid(), samples.ray, R)[:, 1:]  # [R, 3 + features]
-        diffuse = blended[:, :3]
+        blended = sum_by_ray(weights[:, None] * values.sigmoid(), samples.ray, R)[:, 1:]
         opacity = sum_by_ray(weights, samples.ray, R)[:, None]
+        moments = torch.stack([sum_by_ray(weights * x, samples.ray, R) for x in samples.points])
+        return Marched(blended, opacity, moments, samples, energy, weights, slopes)
 
-        # A ray ends at the weighted mean of its samples.
+    def shade(self, rays: Rays, blended: Tensor, opacity: Tensor, moments: Tensor) -> tuple[Tensor, Tensor]:
+        """Each ray's specular colour and nearness. These shapes are fixed, so this is what `training.compile` takes."""
         origins, directions = self.space.localise(rays.origins, rays.directions)
-        in_cells = torch.stack([sum_by_ray(weights * x, samples.ray, R) for x in samples.points]) / (opacity.T + 1e-6)
-        end = self.space.unwarp(self.grid.placement[:3, None] + self.grid.width * in_cells)  # [3, R]
+        corner, width = self.grid.placement[:, None].split([3, 1])
+        in_cells = moments / (opacity.T + 1e-6)  # a ray ends at the weighted mean of its samples
+        end = self.space.unwarp(corner + width * in_cells)  # [3, R]
         squared_distance = ((end - origins) / self.space.near).square().sum(0)
         nearness = squared_distance.clamp(min=0.5).rsqrt()[:, None]  # only an empty ray can end much too near
 
         angles = torch.cat([2 * directions, 4 * directions]).T
         centred = 4 * blended - 2 * opacity  # from -2 to 2
         specular = self.specular(torch.cat([centred, directions.T, angles.sin(), angles.cos()], 1)).float()
-        return Rendered(diffuse, opacity * specular, opacity, nearness, samples, energy, weights, slopes)
+        return opacity * specular, nearness
 
+    @torch.compiler.disable(recursive=False)
+    def render(self, rays: Rays) -> Rendered:
+        blended, opacity, moments, *of_samples = self.march(rays)
+        specular, nearness = self.shade(rays, blended, opacity, moments)
+        return Rendered(blended[:, :3], specular, opacity, nearness, *of_samples)
+
+    @torch.compiler.disable(recursive=False)
     def forward(self, batch: Batch) -> Rendered:
         return self.render(batch.rays)
 
@@ -774,11 +798,14 @@ def parse_args() -> argparse.Namespace:
     add("--wandb", action="store_true", help="mirror config, scalars and pictures to wandb")
     add("--rtpt", metavar="INITIALS", help="show time left and best score in the process title")
     add("--speed_test", type=int, nargs="?", const=1, metavar="N", help="time steps with the batch divided by N")
+    add("--profile", action="store_true", help="as --speed_test, with a trace and the costliest operators")
     add("--lpips", action="store_true", help="add LPIPS to the scores; implies --full-scale")
     add("--save-images", action="store_true", help="with --eval-only, keep plain PNGs; implies --full-scale")
     add("--render", action="store_true", help="write the test views and an animation, and exit")
     overrides, rest = split_overrides(sys.argv[1:], parser)
     args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
+    if args.profile and args.speed_test is None:
+        args.speed_test = 1
     for flag, least in (("--seed", 0), ("--exit-after", 0), ("--max-eval", 1), ("--speed_test", 1)):
         value = getattr(args, flag[2:].replace("-", "_"))
         require(value is None or value >= least, f"{flag} must be at least {least}")
@@ -862,12 +889,21 @@ def train_step(
     return None if skip else dict(zip(totals, values, strict=True))
 
 
-def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, device: torch.device, folder: Path) -> None:
+def speed_test(
+    step: Callable,
+    batches: Iterator,
+    training: TrainingConfig,
+    device: torch.device,
+    folder: Path,
+    model: nn.Module | None = None,
+    profile: bool = False,
+) -> None:
     """Time each phase of a step: with CUDA events on a GPU, which do not stall it, and else with the wall clock."""
     on_gpu = device.type == "cuda"
     steps: list[list[tuple[str, Any]]] = []  # in each, the phases and the moments at which they ended
+    its = itertools.count()
 
-    def end_phase(phase: str) -> None:
+    def note_moment(phase: str) -> None:
         moment: Any = time.perf_counter()
         if on_gpu:
             moment = torch.cuda.Event(enable_timing=True)
@@ -877,17 +913,23 @@ def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, devi
     def milliseconds(start: Any, end: Any) -> float:
         return start.elapsed_time(end) if on_gpu else (end - start) * 1e3
 
-    warm_up = min(10, 1 + training.speed_test_steps // 4)
-    for it in range(warm_up + training.speed_test_steps):
-        steps.append([])
-        end_phase("start")
+    def run_step(end_phase: Callable) -> None:
         batch = next(batches)
         end_phase("data")
-        step(batch, it, end_phase)
+        step(batch, next(its), end_phase)
+
+    warm_up = min(10, 1 + training.speed_test_steps // 4)
+    with speed.marking_gradients(model, note_moment):
+        for _ in range(warm_up + training.speed_test_steps):
+            steps.append([])
+            note_moment("start")
+            run_step(note_moment)
     if on_gpu:
         torch.cuda.synchronize()
     timed = [[(phase, milliseconds(start, end)) for (_, start), (phase, end) in pairwise(ends)] for ends in steps]
-    report_speed(timed[warm_up:], training.batch_size, device, folder)
+    dtype = autocast(training, device).fast_dtype if on_gpu and training.mixed_prec else torch.float32
+    context = speed.Context(run_step, dtype, training.num_workers, profile)
+    speed.report_speed(timed[warm_up:], training.batch_size, device, folder, context)
 
 
 def due(it: int, every: int) -> bool:
@@ -955,7 +997,7 @@ def main() -> None:
     if args.speed_test:
         step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
         batches = prefetch(batch_at, range(sys.maxsize), training.num_workers, device)
-        speed_test(step, batches, training, device, folder)  # on the first grid
+        speed_test(step, batches, training, device, folder, model, args.profile)  # on the first grid
         return
 
     require(args.full_scale or training.model_selection_metric != "ssim", "selecting by ssim needs --full-scale")

@@ -26,6 +26,7 @@ h x w pixels of a target's window, D planes, K candidate depths.
 """
 
 import argparse
+import itertools
 import math
 import os
 import sys
@@ -67,7 +68,7 @@ from common.core.config import (
     split_overrides,
 )
 from common.core.config_help import describe_config, list_keys
-from common.core.cpu import tune_cpu
+from common.core.cpu import spare_cores, tune_cpu
 from common.core.errors import UserError, printable, require, run_main
 from common.core.files import file_name
 from common.core.loader import micro_batches, prefetch, take, to_device, until_stopped
@@ -92,14 +93,14 @@ from common.geometry.warping import normalised
 from common.methods import cost_volume, plane_sweep
 from common.methods.cost_volume import NOISE, Sweep, blur, double, halve, log_scale, ramp
 from common.nn.block_diagonal import along_diagonal, transform
-from common.nn.layers import Dropout, RMSNorm
+from common.nn.layers import Dropout, LayerNorm, RMSNorm, project
 from common.nn.optimizers import Muon
 from common.nn.unet import UNet
+from common.training import speed
 from common.training.feeding import feed
 from common.training.log import Log, describe_model, format_scores, json_row
 from common.training.provenance import fingerprint_held_out
 from common.training.run import Run, run_folder
-from common.training.speed import report_speed
 
 STRIDE = 16  # pixels between the cascade's coarsest features; its windows start and end at multiples of this
 REACH = 176  # no pixel of the cascade's output depends on rays farther away than this
@@ -182,7 +183,7 @@ class TrainingConfig:
     grad_clip: Weight = 0.0  # largest gradient norm; 0 turns it off
     mixed_prec: bool = True  # bf16 on a GPU, or fp16 if it lacks that; nothing on a CPU
     compile: bool = False  # torch.compile the model for training
-    num_workers: Whole = 4  # loader processes of each rank
+    num_workers: Whole = field(default_factory=spare_cores)  # loader processes of each rank
     max_bad_records: Whole = 0  # damaged records that one job may skip; others stand in for them
     print_every: Whole = 100  # updates between log lines; for this and the next four, 0 means not periodically
     validate_every: Whole = 10_000
@@ -435,8 +436,23 @@ class Transforms(NamedTuple):
 
     matrix: Tensor  # [B, V, d - so2, d - so2]: the triv, se3 and so3 blocks of T
     inverse: Tensor  # those of T^-1
-    cos: Tensor  # [B, V, N, 1, so2 / 2]: of the angles by which T^-1 turns
+    cos: Tensor  # [B or 1, V or 1, N, 1, so2 / 2]: of the angles by which T^-1 turns
     sin: Tensor
+
+
+class LayerTransforms(NamedTuple):
+    """The same in one layer's unit of length."""
+
+    matrix: Tensor
+    inverse: Tensor
+    cos: Tensor
+    sin: Tensor
+    learned: int | None  # how many of the matrices' first channels need a gradient; None for all
+
+
+def of_one_size(views: Cameras) -> Cameras:
+    """For images that share a tensor. Their tokens then share their angles too, which makes the turns much cheaper."""
+    return views._replace(size=views.size[:1, :1])
 
 
 def make_transforms(args: ModelArgs, views: Cameras, pixels: Tensor, with_intrinsics: bool = False) -> Transforms:
@@ -486,7 +502,7 @@ class Block(nn.Module):
         args = config.args
         fast = config.model_type == "fast"
         self.heads = args.heads
-        self.norm = nn.LayerNorm(width)
+        self.norm = LayerNorm(width)
         self.to_q = nn.Linear(width, args.dim, bias=False)
         self.to_kv = nn.Linear(args.dim, 2 * args.dim, bias=False)
         self.to_out = nn.Linear(args.dim, width)
@@ -494,7 +510,7 @@ class Block(nn.Module):
         self.k_norm = RMSNorm(args.dim // args.heads) if fast else nn.Identity()
         self.dropout = Dropout(args.dropout)
         widen, gelu, narrow = mlp([width, 2 * args.dim, width], nn.GELU)
-        self.mlp = nn.Sequential(nn.LayerNorm(width), widen, gelu, self.dropout, narrow)
+        self.mlp = nn.Sequential(LayerNorm(width), widen, gelu, self.dropout, narrow)
         for linear in (self.to_q, self.to_kv, self.to_out):
             std = linear.in_features**-0.5
             nn.init.trunc_normal_(linear.weight, std=std, a=-2 * std, b=2 * std)
@@ -503,6 +519,7 @@ class Block(nn.Module):
             nn.init.zeros_(self.to_out.weight)
             nn.init.zeros_(narrow.get_parameter("weight"))
 
+        self.scaled_channels = args.triv + args.se3  # the translations lie among these
         self.translation_scale = None
         if config.model_type != "srt" and args.se3:
             first_scale = 1.0 if fast else 0.01  # fast's poses are already in camera distances; the other is GTA's
@@ -520,34 +537,48 @@ class Block(nn.Module):
         return factors * at.matrix, factors * at.inverse
 
     def keys_and_values(self, tokens: Tensor, at: Transforms | None) -> tuple[Tensor, Tensor]:
-        k, v = self.to_kv(tokens).unflatten(-1, (2, self.heads, -1)).unbind(-3)  # [B, V, N, heads, d]
+        """Of the scene's tokens, for a decoder's block to read."""
+        k, v = project(tokens, *self.to_kv.weight.chunk(2))
+        return self.ready_to_read(k, v, self.in_own_unit(at))
+
+    def in_own_unit(self, at: Transforms | None) -> LayerTransforms | None:
+        if at is None:
+            return None
+        learned = None if at.matrix.requires_grad else self.scaled_channels
+        return LayerTransforms(*self.scaled(at), at.cos, at.sin, learned)
+
+    def ready_to_read(self, k: Tensor, v: Tensor, at: LayerTransforms | None) -> tuple[Tensor, Tensor]:
+        k, v = (x.unflatten(-1, (self.heads, -1)) for x in (k, v))  # [B, V, N, heads, d]
         k = self.k_norm(k)
-        if at is not None:
-            matrix, inverse = self.scaled(
-                at
-            )  # `transform`'s last argument undoes it, so that its input need not be kept
-            k = transform(k, inverse, at.cos, at.sin, matrix)  # T^-1 k
-            v = transform(v, inverse, at.cos, at.sin, matrix)  # T^-1 v
+        if at is not None:  # the second matrix undoes the first, so that the input need not be kept
+            k = transform(k, at.inverse, at.cos, at.sin, at.matrix, at.learned)  # T^-1 k
+            v = transform(v, at.inverse, at.cos, at.sin, at.matrix, at.learned)  # T^-1 v
         return heads_first(k), heads_first(v)
 
     def forward(self, x: Tensor, at: Transforms | None, memory: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """Attend to the keys and values in `memory`, or else among all views of x."""
-        normed = self.norm(x)
-        k, v = memory or self.keys_and_values(normed, at)
-        q = self.q_norm(self.to_q(normed).unflatten(-1, (self.heads, -1)))  # [B, V, N, heads, d]
-        if at is not None:
-            matrix, inverse = self.scaled(at)
-            q = transform(q, matrix.mT, at.cos, at.sin, inverse.mT)  # T's transpose times q; it turns as T^-1 does
+        own = self.in_own_unit(at)
+        if memory is None:
+            q, k, v = project(self.norm(x), self.to_q.weight, *self.to_kv.weight.chunk(2))
+            k, v = self.ready_to_read(k, v, own)
+        else:
+            q = self.to_q(self.norm(x))
+            k, v = memory
+        q = self.q_norm(q.unflatten(-1, (self.heads, -1)))  # [B, V, N, heads, d]
+        if own is not None:  # T's transpose times q; it turns as T^-1 does
+            q = transform(q, own.matrix.mT, own.cos, own.sin, own.inverse.mT, own.learned)
         out = F.scaled_dot_product_attention(heads_first(q), k, v)
         out = out.transpose(1, 2).reshape(q.shape)
-        if at is not None:
-            out = transform(out, matrix, at.cos, -at.sin)  # T out
+        if own is not None:
+            out = transform(out, own.matrix, own.cos, -own.sin, learned=own.learned)  # T out
         x = x + self.dropout(self.to_out(out.flatten(-2)))
 
-        # The backward pass redoes the GELU and its dropout, which saves keeping the widest tensors. It then has all
-        # that it needs, and stops before the last product.
+        # In fp32 memory is scarcer than time, so the backward pass redoes the GELU and its dropout, which saves keeping
+        # the widest tensors. It then has all that it needs, and stops before the last product.
         widened = self.mlp[:2](x)
-        return x + self.dropout(checkpoint(self.mlp[2:], widened, use_reentrant=False))
+        if widened.dtype == torch.float32:
+            return x + self.dropout(checkpoint(self.mlp[2:], widened, use_reentrant=False))
+        return x + self.dropout(self.mlp[2:](widened))
 
 
 class Encoding(NamedTuple):
@@ -592,13 +623,13 @@ class PixelEncoder(nn.Module):
         if self.geometric:
             stride = 2**self.args.conv_blocks
             middles = cameras.shared_grid(H, W, stride, images.device) + stride // 2
-            at = make_transforms(self.args, views, middles)
+            at = make_transforms(self.args, of_one_size(views), middles)
         else:
             rays = ray_code(self.args, views, cameras.shared_grid(H, W, 1, images.device))
             images = torch.cat([images, rays.view(B, V, H, W, -1)], -1)
             at = None
         features = self.convs(images.flatten(0, 1).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)  # channels stay last
-        x = self.to_tokens(features.reshape(B, V, -1, features.shape[-1])).float()  # [B, V, N, C]
+        x = self.to_tokens(features.reshape(B, V, -1, features.shape[-1]))  # [B, V, N, C]
         for block in self.blocks:
             x = block(x, at)
         return x, at
@@ -654,15 +685,15 @@ class PatchEncoder(nn.Module):
         self.from_colours = nn.Linear(3 * args.patch_size**2, args.dim)
         self.from_ray = nn.Linear(6, args.dim)
         self.blocks = nn.ModuleList(Block(config, args.dim) for _ in range(args.encoder_blocks))
-        self.norm = nn.LayerNorm(args.dim)
+        self.norm = LayerNorm(args.dim)
 
     def forward(self, images: Tensor, views: Cameras) -> tuple[Tensor, Transforms]:
         H, W = images.shape[2:4]
         size = self.args.patch_size
         mean = images.mean((1, 2, 3), keepdim=True)
         colours = patches.cut(COLOUR_GAIN * (images - mean), size)  # [B, V, N, 3 S]
-        rays, at = locate_patches(self.args, views, cameras.shared_grid(H, W, size, images.device))
-        x = (self.from_colours(colours) + self.from_ray(rays)).float()
+        rays, at = locate_patches(self.args, of_one_size(views), cameras.shared_grid(H, W, size, images.device))
+        x = self.from_colours(colours) + self.from_ray(rays)
         for block in self.blocks:
             x = block(x, at)
         return self.norm(x), at
@@ -718,7 +749,8 @@ class SweepDecoder(nn.Module):
         mean = scene.images.mean((1, 2, 3), keepdim=True)
         centred = COLOUR_GAIN * (scene.images - mean)
         seen = plane_sweep.sweep(centred, scene.inputs, views, corners, size, depths)  # [B, V, N, S, D, features]
-        lifted = self.lift(seen).relu()  # [B, V, N, S, D, width]
+        lifted = self.lift(seen.flatten(0, -2)).relu()  # flat, or adding the bias would take a pass of its own
+        lifted = lifted.view(*seen.shape[:-1], -1)  # [B, V, N, S, D, width]
 
         # A query starts from its ray and from what its patch shows at each depth, then reads the scene.
         rays, at = locate_patches(self.args, views, corners)
@@ -1382,11 +1414,14 @@ def parse_args() -> argparse.Namespace:
     add("--wandb", action="store_true", help="mirror config, scalars and pictures to wandb")
     add("--rtpt", metavar="INITIALS", help="show time left and best score in the process title")
     add("--speed_test", type=int, nargs="?", const=1, metavar="N", help="time steps with the batch divided by N")
+    add("--profile", action="store_true", help="as --speed_test, with a trace and the costliest operators")
     add("--lpips", action="store_true", help="add LPIPS to the scores; implies --full-scale")
     add("--save-images", action="store_true", help="with --eval-only, keep plain PNGs; implies --full-scale")
     add("--render", action="store_true", help="write films of scenes, and exit")
     overrides, rest = split_overrides(sys.argv[1:], parser)
     args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
+    if args.profile and args.speed_test is None:
+        args.speed_test = 1
     for flag, least in (("--seed", 0), ("--exit-after", 0), ("--max-eval", 1), ("--speed_test", 1)):
         value = getattr(args, flag[2:].replace("-", "_"))
         require(value is None or value >= least, f"{flag} must be at least {least}")
@@ -1470,12 +1505,21 @@ def train_step(
     return None if skip else dict(zip(totals, values, strict=True))
 
 
-def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, device: torch.device, folder: Path) -> None:
+def speed_test(
+    step: Callable,
+    batches: Iterator,
+    training: TrainingConfig,
+    device: torch.device,
+    folder: Path,
+    model: nn.Module | None = None,
+    profile: bool = False,
+) -> None:
     """Time each phase of a step: with CUDA events on a GPU, which do not stall it, and else with the wall clock."""
     on_gpu = device.type == "cuda"
     steps: list[list[tuple[str, Any]]] = []  # in each, the phases and the moments at which they ended
+    its = itertools.count()
 
-    def end_phase(phase: str) -> None:
+    def note_moment(phase: str) -> None:
         moment: Any = time.perf_counter()
         if on_gpu:
             moment = torch.cuda.Event(enable_timing=True)
@@ -1485,17 +1529,23 @@ def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, devi
     def milliseconds(start: Any, end: Any) -> float:
         return start.elapsed_time(end) if on_gpu else (end - start) * 1e3
 
-    warm_up = min(10, 1 + training.speed_test_steps // 4)
-    for it in range(warm_up + training.speed_test_steps):
-        steps.append([])
-        end_phase("start")
+    def run_step(end_phase: Callable) -> None:
         batch = next(batches)
         end_phase("data")
-        step(batch, it, end_phase)
+        step(batch, next(its), end_phase)
+
+    warm_up = min(10, 1 + training.speed_test_steps // 4)
+    with speed.marking_gradients(model, note_moment):
+        for _ in range(warm_up + training.speed_test_steps):
+            steps.append([])
+            note_moment("start")
+            run_step(note_moment)
     if on_gpu:
         torch.cuda.synchronize()
     timed = [[(phase, milliseconds(start, end)) for (_, start), (phase, end) in pairwise(ends)] for ends in steps]
-    report_speed(timed[warm_up:], training.batch_size, device, folder)
+    dtype = autocast(training, device).fast_dtype if on_gpu and training.mixed_prec else torch.float32
+    context = speed.Context(run_step, dtype, training.num_workers, profile)
+    speed.report_speed(timed[warm_up:], training.batch_size, device, folder, context)
 
 
 def due(it: int, every: int) -> bool:
@@ -1596,7 +1646,7 @@ def main() -> None:
     if args.speed_test:
         step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
         batches = prefetch(batch_at, range(sys.maxsize), training.num_workers, device)
-        speed_test(step, batches, training, device, folder)
+        speed_test(step, batches, training, device, folder, model, args.profile)
         return
 
     held_out = open_data(config.data, split, needed=False)  # a download may not have reached it yet

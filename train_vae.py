@@ -21,6 +21,7 @@ Shapes: B patches, C channels, K spatial frequencies, Z latent channels on a gri
 
 import argparse
 import copy
+import itertools
 import math
 import os
 import sys
@@ -59,7 +60,7 @@ from common.core.config import (
 )
 from common.core.config_help import describe_config, list_keys
 from common.core.constants import constant
-from common.core.cpu import tune_cpu
+from common.core.cpu import spare_cores, tune_cpu
 from common.core.errors import require, run_main
 from common.core.files import file_name
 from common.core.loader import micro_batches, prefetch, to_device, until_stopped
@@ -74,11 +75,11 @@ from common.evaluation.primitive_pictures import render
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
 from common.formats import primx
 from common.geometry.primitives import CHANNELS, NODES, Primitives
+from common.training import speed
 from common.training.feeding import feed
 from common.training.log import Log, describe_model, json_row
 from common.training.provenance import fingerprint_held_out, shape_contents, shape_names, warn_of_trained_shapes
 from common.training.run import Run, run_folder
-from common.training.speed import report_speed
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
 
@@ -127,7 +128,7 @@ class TrainingConfig:
     grad_clip: Weight = 0.0  # largest gradient norm; 0 turns it off
     mixed_prec: bool = True  # bf16 on a GPU, or fp16 if it lacks that; nothing on a CPU
     compile: bool = False  # torch.compile the model for training
-    num_workers: Whole = 4  # loader processes of each rank
+    num_workers: Whole = field(default_factory=spare_cores)  # loader processes of each rank
     max_bad_records: Whole = 0  # damaged records that one job may skip; others stand in for them
     print_every: Whole = 100  # updates between log lines; for this and the next four, 0 means not periodically
     validate_every: Whole = 10_000
@@ -685,11 +686,14 @@ def parse_args() -> argparse.Namespace:
     add("--wandb", action="store_true", help="mirror config, scalars and pictures to wandb")
     add("--rtpt", metavar="INITIALS", help="show time left and best score in the process title")
     add("--speed_test", type=int, nargs="?", const=1, metavar="N", help="time steps with the batch divided by N")
+    add("--profile", action="store_true", help="as --speed_test, with a trace and the costliest operators")
     add("--save-images", action="store_true", help="with --eval-only, keep plain PNGs of the meshes")
     add("--export", action="store_true", help="write a few meshes, fitted and reconstructed, as GLB files and exit")
     add("--prepare", action="store_true", help="fit the meshes that data.cache_dir lacks and exit")
     overrides, rest = split_overrides(sys.argv[1:], parser)
     args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
+    if args.profile and args.speed_test is None:
+        args.speed_test = 1
     for flag, least in (("--seed", 0), ("--exit-after", 0), ("--max-eval", 1), ("--speed_test", 1)):
         value = getattr(args, flag[2:].replace("-", "_"))
         require(value is None or value >= least, f"{flag} must be at least {least}")
@@ -772,12 +776,21 @@ def train_step(
     return None if skip else dict(zip(totals, values, strict=True))
 
 
-def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, device: torch.device, folder: Path) -> None:
+def speed_test(
+    step: Callable,
+    batches: Iterator,
+    training: TrainingConfig,
+    device: torch.device,
+    folder: Path,
+    model: nn.Module | None = None,
+    profile: bool = False,
+) -> None:
     """Time each phase of a step: with CUDA events on a GPU, which do not stall it, and else with the wall clock."""
     on_gpu = device.type == "cuda"
     steps: list[list[tuple[str, Any]]] = []  # in each, the phases and the moments at which they ended
+    its = itertools.count()
 
-    def end_phase(phase: str) -> None:
+    def note_moment(phase: str) -> None:
         moment: Any = time.perf_counter()
         if on_gpu:
             moment = torch.cuda.Event(enable_timing=True)
@@ -787,17 +800,23 @@ def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, devi
     def milliseconds(start: Any, end: Any) -> float:
         return start.elapsed_time(end) if on_gpu else (end - start) * 1e3
 
-    warm_up = min(10, 1 + training.speed_test_steps // 4)
-    for it in range(warm_up + training.speed_test_steps):
-        steps.append([])
-        end_phase("start")
+    def run_step(end_phase: Callable) -> None:
         batch = next(batches)
         end_phase("data")
-        step(batch, it, end_phase)
+        step(batch, next(its), end_phase)
+
+    warm_up = min(10, 1 + training.speed_test_steps // 4)
+    with speed.marking_gradients(model, note_moment):
+        for _ in range(warm_up + training.speed_test_steps):
+            steps.append([])
+            note_moment("start")
+            run_step(note_moment)
     if on_gpu:
         torch.cuda.synchronize()
     timed = [[(phase, milliseconds(start, end)) for (_, start), (phase, end) in pairwise(ends)] for ends in steps]
-    report_speed(timed[warm_up:], training.batch_size, device, folder)
+    dtype = autocast(training, device).fast_dtype if on_gpu and training.mixed_prec else torch.float32
+    context = speed.Context(run_step, dtype, training.num_workers, profile)
+    speed.report_speed(timed[warm_up:], training.batch_size, device, folder, context)
 
 
 def due(it: int, every: int) -> bool:
@@ -881,7 +900,7 @@ def main() -> None:
     if args.speed_test:
         step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
         batches = prefetch(batch_at, range(sys.maxsize), training.num_workers, device)
-        speed_test(step, batches, training, device, folder)
+        speed_test(step, batches, training, device, folder, model, args.profile)
         return
 
     # If the folder holds a run, this restores its model, optimizer and scaler.

@@ -14,5 +14,4 @@ training:
   batch_size: 256
   micro_batch_size: 32
   max_it: 4_000_000
-  num_workers: 8
   max_bad_records: 100

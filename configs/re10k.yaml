@@ -20,5 +20,4 @@ training:
   max_it: 1_000_000
   lr_warmup: 10_000
   decay_it: 1_000_000
-  num_workers: 8
   max_bad_records: 100

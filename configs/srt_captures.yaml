@@ -20,4 +20,3 @@ training:
   decay_rate: 0.03
   muon: true
   grad_clip: 1.0
-  num_workers: 12

@@ -16,7 +16,7 @@ os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 def pytest_collection_modifyitems(items):
     for item in items:
         script = item.callspec.params.get("finished", "srt") if hasattr(item, "callspec") else "srt"
-        if script != "srt" and not item.get_closest_marker("every_script"):
+        if script not in (SCRIPTS if item.get_closest_marker("every_script") else ["srt"]):
             item.add_marker(pytest.mark.slow)
     slow = [item for item in items if item.get_closest_marker("slow")]
     for item in slow[int(os.environ.get("TRAIN3D_COMMIT", "0"), 16) % TURNS :: TURNS]:

@@ -57,6 +57,23 @@ def write_msn(root, train=(3, 2), val=(2,), test=(1,), prefix="scene", **options
     return root
 
 
+def write_shard(path, scenes):
+    """`Scene`s with one camera matrix each, as a shard of MultiShapeNet."""
+    writer = TFRecordWriter(str(path))
+    for scene in scenes:
+        record = {"scene_name": (scene.name.encode(), "byte")}
+        for view, matrix in enumerate(scene.world_to_camera):
+            png = io.BytesIO()
+            Image.fromarray(scene.image(view)).save(png, "PNG")
+            camera = f"cameras/camera_{view}/"
+            record[camera + "color_image"] = (png.getvalue(), "byte")
+            record[camera + "extrinsics/R"] = (matrix[:3, :3].flatten().tolist(), "float")
+            record[camera + "extrinsics/t"] = (matrix[:3, 3].tolist(), "float")
+            record[camera + "intrinsics/K"] = (scene.intrinsics.flatten().tolist(), "float")
+        writer.write(record)
+    writer.close()
+
+
 def write_nmr(root, objects=4, lists=True, rows=4, views=4):
     names = [f"object{i}" for i in range(objects)]
     for name in names:

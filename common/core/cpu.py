@@ -12,6 +12,7 @@ import torch
 
 M_TRIM_THRESHOLD = -1  # glibc's numbers for two settings of malloc
 M_MMAP_THRESHOLD = -3
+MOST_WORKERS = 12  # by default, as each takes memory
 
 
 def _cgroup_limits(controller: str, *names: str) -> Iterator[list[float]]:
@@ -43,6 +44,11 @@ def memory() -> float:
 
 def ranks_on_node() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def spare_cores() -> int:
+    """For a rank's loader workers: its share of the job's cores less its own, from 1 to MOST_WORKERS."""
+    return min(max(cores() // ranks_on_node() - 1, 1), MOST_WORKERS)
 
 
 def tune_cpu() -> None:

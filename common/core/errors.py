@@ -42,6 +42,8 @@ def reading(source: object) -> Iterator[None]:
         raise UserError(f"{source}: {error}") from error
     except KeyError as error:
         raise UserError(f"{source}: {error} is missing") from error
+    except ModuleNotFoundError:  # no fault of the file's
+        raise
     except Exception as error:  # parsers raise every kind of exception on damaged input
         cause = getattr(error, "strerror", None) or first_line(error)
         raise UserError(f"{source}: cannot be read ({cause})") from error
@@ -53,6 +55,8 @@ def run_main(main: Callable[[], None]) -> None:
         main()
     except (UserError, OSError) as error:
         sys.exit(f"error: {printable(str(error))}")
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: {first_line(error)}; install it, as `pip install -r requirements.txt` does for ours")
     except torch.OutOfMemoryError as error:
         advice = "set or lower training.micro_batch_size (when sampling, model.sampler.batch_size), or use more GPUs"
         sys.exit(f"error: {first_line(error).split('. ')[0]}; {advice}")

@@ -20,6 +20,7 @@ SOURCE = (
     "gs://kubric-public/tfds/multi_shapenet_frames/2.3.3"
 )
 SHARD = re.compile(r"([^.].*)-(train|val|test)\.tfrecord-(\d{5})-of-(\d{5})")
+PLAIN_PNG = re.compile(rb"\x89PNG.{8}IHDR(\0\0[\0-\x0f].){2}\x08\x02", re.DOTALL)  # 8-bit RGB, under 4096 a side
 
 
 def read_msn(root: Path, split: str) -> Scenes:
@@ -82,6 +83,14 @@ def tfds_order(sizes: Sequence[int]) -> Iterator[int]:
                 slots.pop(slot, None)
 
 
+def _decode(file: bytes) -> np.ndarray:
+    """Decoding is most of the loader's work, and libspng does it twice as fast as Pillow, for the set's own kind."""
+    import pyspng
+
+    is_plain = PLAIN_PNG.match(file) and b"tRNS" not in file[: file.find(b"IDAT")]
+    return pyspng.load(file) if is_plain else read_rgb(file)
+
+
 def _read_scene(paths: list[Path], sizes: tuple[int, ...], index: int) -> Scene:
     from common.formats.tfrecords import read_features
 
@@ -97,7 +106,7 @@ def _read_scene(paths: list[Path], sizes: tuple[int, ...], index: int) -> Scene:
 
     def image(view: int) -> np.ndarray:
         with reading(f"{place}: view {view}"):
-            return read_rgb(features[f"cameras/camera_{view}/color_image"].bytes_list.value[0])
+            return _decode(features[f"cameras/camera_{view}/color_image"].bytes_list.value[0])
 
     with reading(place):
         require(views, "it has no cameras/camera_0/color_image, so this is not MultiShapeNet")

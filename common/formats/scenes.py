@@ -1,6 +1,7 @@
 """What every reader of many scenes returns. To add a format, write a function that returns `Scenes`."""
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from common.core.errors import UserError, reading, require
 from common.core.order import evenly_spaced
 from common.geometry.cameras import Cameras
 
+IDENTITY = np.eye(3)
+
 
 class Scene(NamedTuple):
     name: str
@@ -24,15 +27,19 @@ class Scene(NamedTuple):
     extras: Callable[[int], dict[str, np.ndarray]] | None = None  # view -> more arrays [H, W, ...], such as depths
 
     def cameras(self, views: Sequence[int], size: Sequence[int]) -> Cameras:
-        poses = np.tile(np.eye(4), (len(views), 1, 1))
-        poses[:, :3] = self.world_to_camera[list(views), :3]
-        intrinsics = np.broadcast_to(self.intrinsics, (len(self.world_to_camera), 3, 3))[list(views)].astype(float)
-        require(np.isfinite(poses).all() and np.isfinite(intrinsics).all(), "a camera is not finite")
-        require(intrinsics[:, [0, 1], [0, 1]].all(), "a focal length is zero")
+        views = list(views)
+        poses = np.zeros((len(views), 4, 4))
+        poses[:, :3] = self.world_to_camera[views, :3]
+        poses[:, 3, 3] = 1
+        intrinsics = np.empty((len(self.world_to_camera), 3, 3))
+        intrinsics[:] = self.intrinsics
+        intrinsics = intrinsics[views]
+        require(math.isfinite(poses.sum() + intrinsics.sum()), "a camera is not finite")
+        require(intrinsics.diagonal(0, 1, 2)[:, :2].all(), "a focal length is zero")
         rotations = poses[:, :3, :3]
-        is_rigid = np.allclose(rotations @ rotations.swapaxes(1, 2), np.eye(3), atol=1e-2)
-        require(is_rigid and (np.linalg.det(rotations) > 0).all(), "a pose is scaled or mirrored")
-        return Cameras(torch.from_numpy(poses), torch.from_numpy(intrinsics), torch.tensor([size] * len(views)))
+        is_rigid = np.abs(rotations @ rotations.swapaxes(1, 2) - IDENTITY).max() <= 1e-2
+        require(is_rigid and np.linalg.det(rotations).min() > 0, "a pose is scaled or mirrored")
+        return Cameras(*map(torch.from_numpy, (poses, intrinsics, np.array([size] * len(views)))))
 
     def load(self, views: Sequence[int]) -> tuple[Tensor, Cameras]:
         """Images [V, H, W, 3] and checked cameras of some views."""

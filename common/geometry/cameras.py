@@ -97,6 +97,8 @@ shared_grid = constant(pixel_grid)
 
 def subsample(images: Tensor, cameras: Cameras, step: int) -> tuple[Tensor, Cameras]:
     """Keep every `step`th row and column of [V, H, W, C] images, from step // 2 on. Those pixels keep their rays."""
+    if step == 1:
+        return images, cameras
     images = images[:, step // 2 :: step, step // 2 :: step]
     intrinsics = cameras.intrinsics.clone()
     intrinsics[:, :2, 2] += step / 2 - step // 2 - 0.5

@@ -54,6 +54,7 @@ def join_squares(patches: Tensor) -> Tensor:
 
 def gather(images: Tensor, corners: Tensor, size: int) -> Tensor:
     """The pixels [V, N, size size, ...] of the patches at `corners` [V, N, 2] of images [V, H, W, ...], on a CPU."""
-    pixels = corners.numpy()[:, :, None] + np.indices((size, size)).reshape(2, -1).T
+    rows, columns = corners.numpy().transpose(2, 0, 1)[..., None] + np.indices((size, size)).reshape(2, 1, 1, -1)
     views = np.arange(len(images))[:, None, None]
-    return torch.from_numpy(images.numpy()[views, pixels[..., 0], pixels[..., 1]])
+    numbers = np.ravel_multi_index((views, rows, columns), images.shape[:3])  # several times faster than three indices
+    return torch.from_numpy(images.numpy().reshape(-1, *images.shape[3:]).take(numbers, 0))

@@ -1,153 +1,260 @@
-"""Check and time the CUDA path on built-in data, in parts of a few minutes each.
+"""Check and time the CUDA path. It needs no files, and what matters most comes first.
 
-    python -m tests.benchmarks.gpu tests               each model beside the CPU, in fp32 and bf16
-    python -m tests.benchmarks.gpu demos [NAME ...]    under torchrun: train, stop, resume, then evaluate on the CPU
-    python -m tests.benchmarks.gpu speed [NAME ...]    the paper-sized configs, with and without training.compile
-    python -m tests.benchmarks.gpu profile NAME        the costliest operators of one of them
+    python -m tests.benchmarks.gpu [PART [NAME ...]] [--tiny] [--out DIR]
 
-With `--tiny` it takes the tests' configs, which a CPU can run.
+    command     configs/msn.yaml under torchrun, with workers and offline wandb: train, stop, resume, evaluate, draw
+    tests       each model beside the CPU, in fp32 and bf16
+    profile     --speed_test --profile of msn and msn_fast, from shards, without and with training.compile
+    demos       the other scripts under torchrun: train, stop, resume, evaluate, draw
+    speed       --speed_test of the other paper-sized configs, on one repeated batch, without and with training.compile
+    train       a few minutes of each untuned config
+
+With no PART it runs all, in that order. `--tiny` takes the tests' configs, which a CPU can run.
 """
 
 import argparse
-import io
 import json
 import math
 import os
 import signal
 import sys
 import tempfile
+import time
 import warnings
-from contextlib import redirect_stdout
-from itertools import repeat
+from functools import partial
+from multiprocessing import Pool
 from pathlib import Path
 
-import pytest
+import numpy as np
 import torch
-from torch.utils.benchmark import Timer
-from torch.utils.flop_counter import FlopCounterMode
 
-from tests.jobs import FIXTURES, FOREVER, MODES, ROOT, SCRIPTS, Job, finish
+from common.core.cpu import cores
+from common.data.demo_scenes import make_scene
+from tests.jobs import FIXTURES, FOREVER, ROOT, Job, finish, wait_for
+from tests.scene_files import write_shard
+from tests.wall_captures import wall_cameras, write_capture
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-CARDS = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0"), "OMP_NUM_THREADS": str(os.cpu_count())}
-SCENES, SHAPES = ["data.dataset=demo", "data.demo_scenes=64"], ["data.dataset=demo", "data.demo_shapes=8"]
-PAPER_SIZED = {  # name: script, config, overrides
-    "msn": ("srt", "msn", SCENES),
-    "msn_srt": ("srt", "msn_srt", SCENES),
-    "msn_fast": ("srt", "msn_fast", SCENES),
-    "clevr_tr": ("srt", "clevr_tr", [*SCENES, "data.image_size=[240,320]"]),
-    "nmr": ("srt", "nmr", [*SCENES, "data.image_size=[64,64]"]),
-    "re10k": ("srt", "re10k", SCENES),
-    "nerf": ("nerf", "nerf", ["data.format=demo"]),
-    "vae": ("vae", "vae", SHAPES),
-    "prior_stage_1": ("prior", "prior", SHAPES),
-    "prior_stage_2": ("prior", "prior", [*SHAPES, "training.vae_steps=0"]),
-    "prior_primitives": ("prior_primitives", "prior_primitives", [*SHAPES, "model.vae_checkpoint=vae.pt"]),
+CARD = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0"), "OMP_NUM_THREADS": str(cores())}
+CARD |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+PATIENCE = 600  # seconds
+
+SCENES = ["data.dataset=demo", "data.demo_scenes=64"]
+SHAPES = ["data.dataset=demo", "data.demo_shapes=64"]
+MESHES = ["data.dataset=demo", "data.demo_shapes=8"]
+PAPER_SIZED = {  # name: the tests' config for its script, and the words that it needs without files
+    "msn": ("srt", ["shards", "data.dataset=msn"]),
+    "msn_fast": ("srt", ["shards", "data.dataset=msn"]),
+    "msn_srt": ("srt", SCENES),
+    "clevr_tr": ("srt", [*SCENES, "data.image_size=[240,320]"]),
+    "nmr": ("srt", [*SCENES, "data.image_size=[64,64]"]),
+    "re10k": ("srt", SCENES),
+    "srt_captures": ("srt_captures", ["captures"]),
+    "nerf": ("nerf", ["data.format=demo"]),
+    "vae": ("vae", MESHES),
+    "prior": ("prior", SHAPES),
+    "prior_stage_2": ("prior", [*SHAPES, "training.vae_steps=0"]),
+    "prior_primitives": ("prior_primitives", [*MESHES, "model.vae_checkpoint=vae.pt"]),
 }
+
 # A card cannot hold two NCCL ranks, so one rank goes through DDP.
 WITH_DDP = """
 def wrap_model(model, *_):
-    return DistributedDataParallel(model, broadcast_buffers=False)
+    return DistributedDataParallel(model, **ranks.KEEP_BUFFERS)
 """
-MEASURE = """
-def speed_test(step, batches, *rest, timed=speed_test):
-    from tests.benchmarks import gpu
-    gpu.{}(step, next(batches), lambda batches: timed(step, batches, *rest))
+# Drawing built-in data takes longer than a GPU's step.
+ON_ONE_BATCH = """
+def speed_test(step, batches, *rest, real=speed_test):
+    from tests.benchmarks.gpu import say_host_syncs
+    batch = next(batches)
+    say_host_syncs(partial(step, batch, 0, lambda phase: None))
+    real(step, itertools.repeat(batch), *rest)
 """
 
 
-def matrix_rate():
-    """GFLOP/s, in the precision that training uses."""
-    side, dtype = (8192, torch.bfloat16) if DEVICE == "cuda" else (2048, torch.float32)
-    x = torch.randn(side, side, device=DEVICE, dtype=dtype)
-    timer = Timer("x @ x", globals={"x": x}, num_threads=torch.get_num_threads())
-    return 2 * side**3 / timer.blocked_autorange(min_run_time=0.5).median / 1e9
+def say_host_syncs(step):
+    step()  # autotuning waits for the card, and takes what memory is free
+    if DEVICE == "cuda":
+        with warnings.catch_warnings(record=True) as heard:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            step()
+            torch.cuda.set_sync_debug_mode("default")
+        print(f"host syncs in a step: {sum('called a synchronizing' in str(each.message) for each in heard)}")
+        torch.cuda.reset_peak_memory_stats()
+
+
+# ---- Data ------------------------------------------------------------------------------------------------------------
+
+
+def write_scenes(path, split, side, indices):
+    write_shard(path, [make_scene(split, 10, (side, side), index) for index in indices])
+
+
+def write_shards(folder, tiny):
+    """Built-in scenes as MultiShapeNet."""
+    side, length = (16, 2) if tiny else (128, 32)
+    shards = [
+        (folder / f"kubric_frames-{split}.tfrecord-{number:05d}-of-{count:05d}", split, side, indices)
+        for split, count in (("train", 16), ("val", 1), ("test", 1))
+        for number, indices in enumerate(np.arange(count * length).reshape(count, -1).tolist())
+    ]
+    folder.mkdir()
+    with Pool(cores()) as pool:
+        pool.starmap(write_scenes, shards)
+
+
+def write_captures(folder, tiny):
+    for seed, name in enumerate(["train/a", "train/b", "train/c", "val/d"]):
+        write_capture(folder / name, wall_cameras(size=(48, 64) if tiny else (384, 512)), seed)
+
+
+def write_vae(path, tiny):
+    """A step's cost depends on the VAE's sizes alone."""
+    checkpoint = torch.load(FIXTURES / "format_1/vae/model.pt", weights_only=True)
+    checkpoint["config"]["data"]["num_prims"] = 2048
+    torch.save(checkpoint, path)
+
+
+def paper_sized(name, folder, tiny):
+    """The job and its words. Files that they name are written beside its folder, once."""
+    kind, words = PAPER_SIZED[name]
+    if tiny and words[0] not in ("shards", "captures"):
+        words = [word for word in words if word.startswith("training.")]
+    writers = {"shards": write_shards, "captures": write_captures, "vae.pt": write_vae}
+    for file in writers.keys() & {word.split("=")[-1] for word in words}:
+        if not (folder.parent / file).exists():
+            writers[file](folder.parent / file, tiny)
+    config = None if tiny else ROOT / f"configs/{name.removesuffix('_stage_2')}.yaml"
+    return Job(kind, folder, config=config), words
+
+
+# ---- The parts -------------------------------------------------------------------------------------------------------
+
+
+def stop_by_signal(job, process):
+    process.send_signal(signal.SIGTERM)
+    finish(process, PATIENCE)
+    return job.checkpoint()["it"]
+
+
+def start_quietly(job, *words):
+    """Its output goes to a file, as a full pipe would hold it up."""
+    with open(job.folder.with_suffix(".log"), "w") as log:
+        return job.start(*FOREVER, "training.print_every=1", *words, ranks=1, env=CARD, stdout=log)
+
+
+def has_logged(job, steps):
+    log = job.folder / "metrics.jsonl"
+    return log.exists() and log.read_text().count('"train"') >= steps
+
+
+def losses_at_both_ends(job):
+    losses = [row["loss"] for row in job.rows("train") if "loss" in row]
+    tenth = max(len(losses) // 10, 1)
+    return np.mean(losses[:tenth]), np.mean(losses[-tenth:])
+
+
+def stop_and_resume(job, words, steps, more_steps):
+    """Returns the last validation scores."""
+    process = start_quietly(job, *words)
+    wait_for(partial(has_logged, job, steps), process, PATIENCE)
+    stopped = stop_by_signal(job, process)
+    ending = ["training.print_every=1", "--exit-after", stopped + more_steps]
+    resumed = job.altered(WITH_DDP).run(*words, *ending, ranks=1, env=CARD, timeout=PATIENCE)
+    assert f"at it {stopped}" in resumed.stdout and any((job.folder / "vis").iterdir())
+    assert all(tensor.is_cpu for tensor in job.checkpoint()["model"].values())
+    first, last = losses_at_both_ends(job)
+    print(f"stopped at it {stopped} and resumed; the loss went from {first:.4g} to {last:.4g}", flush=True)
+    return job.rows("val")[-1]
+
+
+def command(name, folder, tiny):
+    job, words = paper_sized(name, folder, tiny)
+    words = [*words, "--wandb", "--max-eval", 16, "training.lr_warmup=50", *tiny * ["training.num_workers=1"]]
+    scores = stop_and_resume(job, words, 200, 20)
+    steps = job.rows("train")[20:200]
+    data, compute = (np.mean([row[key] for row in steps]) * 1e3 for key in ("data_time", "compute_time"))
+    print(f"a step waits {data:.1f} ms for data and computes for {compute:.1f} ms; psnr is {scores['psnr']:.2f}")
+    first, last = losses_at_both_ends(job)
+    assert last < first
+
+
+def tests(name, folder, tiny):
+    import pytest
+
+    assert pytest.main(["-q", "-m", "cuda", str(ROOT / "tests")]) == 0
+
+
+def time_both_ways(job, words, steps):
+    for compiled in (False, True):
+        print(f"training.compile={compiled}", flush=True)
+        timing = [f"training.compile={compiled}", f"training.speed_test_steps={steps}", "--speed_test"]
+        began = time.perf_counter()
+        assert job.start(*words, *timing, env=CARD, stdout=None, stderr=None).wait() == 0
+        print(f"that took {time.perf_counter() - began:.0f} s", flush=True)
+        if (trace := job.folder / "trace.json").exists():
+            trace.rename(job.folder / f"trace_{'compiled' if compiled else 'eager'}.json")
+
+
+def profile(name, folder, tiny):
+    job, words = paper_sized(name, folder, tiny)
+    time_both_ways(job, [*words, "--profile"], 40)
 
 
 def demo(name, folder, tiny):
-    job = Job(name, folder / "run", config=None if tiny or name in MODES else ROOT / f"configs/{name}_demo.yaml")
-    process = job.start(*FOREVER, "training.print_every=1", ranks=1, env=CARDS)
-    job.wait_until_training(process)
-    process.send_signal(signal.SIGTERM)
-    finish(process)
-    stopped = job.checkpoint()["it"]
-    resumed = job.altered(WITH_DDP).run("--exit-after", stopped + (10 if tiny else 200), ranks=1, env=CARDS)
-    assert f"at it {stopped}" in resumed.stdout
-    there, here = job.rows("val")[-1], job.scores()
+    has_demo = not tiny and name in ("srt", "nerf", "vae", "prior")
+    job = Job(name, folder, config=ROOT / f"configs/{name}_demo.yaml" if has_demo else None)
+    there = stop_and_resume(job, [], 3, 10 if tiny else 200)
+    here = job.scores(timeout=PATIENCE)
     key = "loss" if name.startswith("prior") else "psnr"
-    assert math.isclose(there[key], here[key], rel_tol=0.03) and any((job.folder / "vis").iterdir()), (there, here)
-    print(f"{name}: stopped at it {stopped}; {key} is {there[key]:.4g} on {DEVICE} and {here[key]:.4g} on the CPU")
+    print(f"{key} is {there[key]:.4g} on {DEVICE} and {here[key]:.4g} on the CPU")
+    assert math.isclose(there[key], here[key], rel_tol=0.03)
 
 
-def sized(name, folder, tiny):
-    script, config, words = PAPER_SIZED[name]
-    timing = ["training.num_workers=0", "training.compile=true", "training.speed_test_steps=8", "--speed_test"]
-    if tiny:
-        return Job(script, folder / "run"), timing
-    if name == "prior_primitives":  # a step's cost depends on the VAE's sizes alone
-        checkpoint = torch.load(FIXTURES / "format_1/vae/model.pt", weights_only=True)
-        checkpoint["config"]["data"]["num_prims"] = 2048
-        torch.save(checkpoint, folder / "vae.pt")
-    return Job(script, folder / "run", config=ROOT / f"configs/{config}.yaml"), [*words, *timing]
+def speed(name, folder, tiny):
+    job, words = paper_sized(name, folder, tiny)
+    time_both_ways(job.altered(ON_ONE_BATCH), [*words, "training.num_workers=0"], 12)
 
 
-def unmarked(phase):
-    pass
+def train(name, folder, tiny):
+    job, words = paper_sized(name, folder, tiny)
+    process = start_quietly(job, *words, "--max-eval", 4)
+    wait_for(partial(has_logged, job, 1), process, PATIENCE)
+    time.sleep(3 if tiny else 120)
+    stopped = stop_by_signal(job, process)
+    first, last = losses_at_both_ends(job)
+    print(f"in {stopped} steps the loss went from {first:.4g} to {last:.4g}", flush=True)
+    print(json.dumps(job.scores(*words, "--max-eval", 4, env=CARD, timeout=PATIENCE)))
 
 
-def host_syncs(step, batch):
-    if DEVICE == "cpu":
-        return None
-    with warnings.catch_warnings(record=True) as heard:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        step(batch, 1, unmarked)
-        torch.cuda.set_sync_debug_mode("default")
-    return sum("called a synchronizing" in str(warning.message) for warning in heard)
+PARTS = {
+    "command": (command, ["msn"]),
+    "tests": (tests, ["cuda"]),
+    "profile": (profile, ["msn", "msn_fast"]),
+    "demos": (demo, ["srt", "nerf", "vae", "prior", "prior_voxels", "prior_primitives"]),
+    "speed": (speed, [name for name in PAPER_SIZED if name not in ("msn", "msn_fast")]),
+    "train": (train, ["msn_fast", "re10k", "srt_captures", "nerf", "prior", "prior_primitives"]),
+}
 
 
-def speed(step, batch, timed):
-    """One batch is repeated, as drawing built-in data takes longer than a GPU's step."""
-    rate = matrix_rate()
-    with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
-        step(batch, 0, unmarked)
-    for stance in ("force_eager", "default"):
-        with torch.compiler.set_stance(stance), redirect_stdout(io.StringIO()) as report:
-            step(batch, 0, unmarked)
-            if DEVICE == "cuda":
-                torch.cuda.reset_peak_memory_stats()  # autotuning takes what is free
-            timed(repeat(batch))
-            figures = json.loads(report.getvalue().splitlines()[-1]) | {"syncs": host_syncs(step, batch)}
-        gflop = counter.get_total_flops() / 1e9
-        figures |= {"gflop": round(gflop), "matrix_rate": round(rate)}
-        figures["share"] = round(gflop / figures["ms_per_step"] * 1e3 / rate, 3)
-        print(json.dumps({"compile": stance == "default"} | figures), flush=True)
-
-
-def profile(step, batch, timed):
-    for stance in ("force_eager", "default"):
-        with torch.compiler.set_stance(stance):
-            step(batch, 0, unmarked)
-            with torch.profiler.profile() as profiler:
-                step(batch, 1, unmarked)
-        where = "device" if DEVICE == "cuda" else "cpu"
-        print(profiler.key_averages().table(sort_by=f"self_{where}_time_total", row_limit=40), flush=True)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", nargs="?", choices=PARTS)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--out", type=Path, help="a folder in which to keep the runs and traces")
+    args = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        root = (args.out or Path(scratch)).resolve()
+        root.mkdir(parents=True, exist_ok=True)
+        for part in [args.part] if args.part else PARTS:
+            function, names = PARTS[part]
+            for name in args.names or names:
+                print(f"== {part} {name}, on {torch.cuda.get_device_name() if DEVICE == 'cuda' else 'the CPU'}")
+                function(name, root / f"{part}_{name}", args.tiny)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["tests", "demos", "speed", "profile"])
-    parser.add_argument("names", nargs="*")
-    parser.add_argument("--tiny", action="store_true")
-    args = parser.parse_args()
-    if args.part == "tests":
-        sys.exit(pytest.main(["-m", "cuda", str(ROOT / "tests")]))
-    for name in args.names or (SCRIPTS + MODES if args.part == "demos" else PAPER_SIZED):
-        with tempfile.TemporaryDirectory() as folder:
-            if args.part == "demos":
-                demo(name, Path(folder), args.tiny)
-            else:
-                print(name, flush=True)
-                job, words = sized(name, Path(folder), args.tiny)
-                if job.altered(MEASURE.format(args.part)).start(*words, env=CARDS, stdout=None, stderr=None).wait():
-                    sys.exit(f"{name} failed")
+    main()

@@ -1,7 +1,9 @@
+import importlib
+
 import pytest
 
 from common.core.bad_records import readable
-from common.core.errors import UserError, reading
+from common.core.errors import UserError, reading, run_main
 
 
 def reader(gone=(), damaged=(), folder="."):
@@ -21,3 +23,12 @@ def test_a_few_deleted_records_are_free_and_a_vanished_folder_is_not(capsys):
         list(readable(reader(gone=range(70)), range(100), limit=1))
     with pytest.raises(UserError, match="record 0"):
         list(readable(reader(gone=[0], folder="nowhere"), range(3), limit=0))
+
+
+def test_a_missing_library_is_named_and_is_no_damaged_record():
+    def read(record):
+        with reading(f"record {record}"):
+            importlib.import_module("no_such_decoder")
+
+    with pytest.raises(SystemExit, match=r"no_such_decoder.*requirements\.txt"):
+        run_main(lambda: list(readable(read, range(3), limit=10)))

@@ -5,6 +5,7 @@ import multiprocessing
 import pytest
 import torch
 
+from common.core import cpu
 from common.core.errors import UserError
 from common.core.loader import prefetch
 
@@ -35,3 +36,10 @@ def test_leaving_early_ends_the_workers():
 def test_the_workers_end_before_the_last_item_is_used():
     items = prefetch(int, range(5), 2, torch.device("cpu"))
     assert [next(items) for _ in range(5)] == [0, 1, 2, 3, 4] and not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize("cores, ranks, workers", [(1, 1, 1), (2, 1, 1), (16, 2, 7), (8, 8, 1), (96, 1, 12)])
+def test_workers_default_to_a_ranks_spare_cores(monkeypatch, cores, ranks, workers):
+    monkeypatch.setattr(cpu, "cores", lambda: cores)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    assert cpu.spare_cores() == workers

@@ -1,16 +1,19 @@
 import hashlib
+import io
 import json
 import shutil
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from common.core.errors import UserError
 from common.core.order import random_for
 from common.data.demo_scenes import Solid, World, demo_scenes, make_world, trace
 from common.formats.clevr_tr import read_clevr_tr
-from common.formats.msn import read_msn, tfds_order
+from common.formats.images import read_rgb
+from common.formats.msn import _decode, read_msn, tfds_order
 from common.formats.nmr import read_nmr
 from common.formats.re10k import pick_frames, read_re10k
 from common.geometry import cameras
@@ -214,3 +217,22 @@ def test_a_reader_that_gives_floats_is_refused():
     scene = demo_scenes("val", 100, 3, (16, 16)).read(0)
     with pytest.raises(UserError, match=r"scene val_0: images must be \[H, W, 3\] uint8"):
         scene._replace(image=lambda view: scene.image(view) / 255).load([0])
+
+
+@pytest.mark.parametrize(
+    "mode, options",
+    [
+        ("RGB", {}),
+        ("RGB", {"transparency": (0, 0, 0)}),
+        ("RGBA", {}),
+        ("L", {}),
+        ("P", {}),
+        ("RGB", {"format": "JPEG"}),
+    ],
+)
+def test_a_shards_image_of_any_kind_decodes_as_pillow_does(mode, options):
+    pixels = np.random.default_rng(0).integers(0, 256, (9, 14, 4), np.uint8)
+    pixels[0] = 0
+    file = io.BytesIO()
+    Image.fromarray(pixels).convert(mode).save(file, **{"format": "PNG"} | options)
+    np.testing.assert_array_equal(_decode(file.getvalue()), read_rgb(file.getvalue()), strict=True)

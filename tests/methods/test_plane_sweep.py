@@ -65,3 +65,30 @@ def test_patches_join_into_their_image_and_samples_lie_inside_it(height, width):
     assert len(corners[1].unique(dim=0)) == len(colours[1]) == 6
     for (row, column), patch in zip(corners[1].tolist(), colours[1], strict=True):
         assert torch.equal(patch, images[1, row : row + 4, column : column + 4].flatten(0, 1))
+
+
+@pytest.mark.parametrize("is_half", [False, True])
+def test_features_follow_their_definition(is_half):
+    inputs = looking_at_the_floor([[2, 0, 4], [-2, 1, 5], [0, -3, 4]], [30, 45, 160], [24, 32])
+    targets = looking_at_the_floor([[0.5, 0.5, 5]], [20], [16, 24])
+    images, corner = torch.rand(1, 3, 24, 32, 3) - 0.5, torch.tensor([5, 9])
+    with torch.autocast("cpu", torch.bfloat16, enabled=is_half):
+        features = plane_sweep.sweep(images, inputs, targets, corner.view(1, 1, 1, 2), 2, DEPTHS)[0, 0, 0]
+
+    origin = cameras.positions(targets)
+    directions = cameras.ray_directions(targets, (corner + cameras.pixel_grid(2, 2))[None, None])[:, 0]
+    along = torch.nn.functional.normalize(directions.mean(1, keepdim=True), dim=-1)
+    weights = plane_sweep.view_weights(inputs, origin, along, DEPTHS.median())[0, 0, :, :, None, None]
+    with_ones = torch.cat([images, torch.ones(1, 3, 24, 32, 1)], -1)
+    seen = plane_sweep.look_up(with_ones, inputs, origin.expand(1, 4, 3), directions, DEPTHS)[0].movedim(1, -1)
+    colours, visible = seen[..., :3], seen[..., 3]  # [inputs, pixels, depths, ...]
+    assert 0.3 < visible.mean() < 0.95
+    coverage = (weights * visible).sum(1)
+    means = (weights[..., None] * colours).sum(1) / (coverage[..., None] + 1e-3)
+    squares = colours.square().sum(-1)
+    mean_squares = (weights * squares).sum(1) / (coverage + 1e-3)
+    least = (squares + 10 * (1 - visible)).amin(0, keepdim=True)
+    logarithms = (torch.cat([mean_squares - means.square().sum(-1), mean_squares, least]) + 0.01).log() / 2 + 1
+    expected = torch.cat([*means, logarithms.movedim(0, -1), coverage[0, ..., None]], -1)
+    assert features.dtype == (torch.bfloat16 if is_half else torch.float32)
+    torch.testing.assert_close(features.float(), expected, atol=1e-2 if is_half else 1e-4, rtol=0)

@@ -1,11 +1,12 @@
 """What every script promises, checked on real processes.
 
 This file, test_faults.py, test_ranks.py and test_services.py all run on train_srt.py.
-On the other scripts, tests without the mark `every_script` count as `slow`.
+On the other scripts, tests without the mark `every_script` count as `slow`, as all do on the prior's other modes.
 """
 
 import json
 import os
+import re
 import signal
 
 import numpy as np
@@ -100,13 +101,52 @@ def test_a_checkpoint_starts_a_new_run_and_test_scores_select_nothing(finished, 
     assert not (job.folder / "model_best.pt").exists()
 
 
+PHASES = ["data", "forward", "loss", "backward", "update"]
+SLOW_DATA = """
+def make_batch(*arguments, real=make_batch):
+    time.sleep(0.5)
+    return real(*arguments)
+"""
+LATE_RANK = """
+def compute_loss(*arguments, real=compute_loss):
+    time.sleep(0.5 * ranks.rank())
+    return real(*arguments)
+"""
+
+
 def test_speed_test_reports_and_trains_nothing(job):
     lines = job.run("--speed_test", "training.speed_test_steps=7", "--wandb").stdout.splitlines()
     figures, times = json.loads(lines[-1]), np.load(job.folder / "time.npy")
-    assert [line.split()[1] for line in lines[-6:-1]] == ["data", "forward", "loss", "backward", "update"]
-    assert figures.keys() == {"ms_per_step", "p10", "p90", "items_per_s", "peak_memory_mb", "device"}
+    assert [line.split()[1] for line in lines[-6:-1]] == PHASES
+    assert figures.keys() >= {"ms_per_step", "p10", "p90", "items_per_s", "peak_memory_mb", "device"}
     assert len(times) == 7 and figures["ms_per_step"] == pytest.approx(np.median(times), abs=1e-3)
     assert [path.name for path in job.folder.iterdir()] == ["time.npy"]
+    achieved = figures["gflop_per_step"] / figures["ms_per_step"] * 1e3
+    assert 0 < figures["share_of_matrix_rate"] == pytest.approx(achieved / figures["matrix_gflop_per_s"], rel=0.01)
+
+
+@pytest.mark.every_script
+def test_a_profile_has_the_phases_as_ranges_and_names_ten_operators(job):
+    lines = job.run("--speed_test", "--profile").stdout.splitlines()
+    assert len([line for line in lines if re.search(r" ms +\d+% +\d+ x \S", line)]) == 10
+    events = json.loads((job.folder / "trace.json").read_text())["traceEvents"]
+    ranges = sorted((event for event in events if event["name"] in PHASES), key=lambda event: event["ts"])
+    assert [event["name"] for event in ranges] == 3 * PHASES
+    backward = ranges[3]
+    inside = [event["name"] for event in events if 0 <= event.get("ts", 0) - backward["ts"] <= backward["dur"]]
+    assert any("AccumulateGrad" in name for name in inside)
+
+
+def test_speed_test_says_when_the_data_is_the_limit(job):
+    printed = job.altered(SLOW_DATA).run("--speed_test", "training.speed_test_steps=2").stdout
+    assert "The data is the limit" in printed and "training.num_workers" in printed
+
+
+@pytest.mark.slow
+def test_speed_test_shows_the_wait_for_a_late_rank(job):
+    lines = job.altered(LATE_RANK).run("--profile", "training.speed_test_steps=2", ranks=2).stdout.splitlines()
+    assert [line.split()[1] for line in lines[-7:-1]] == [*PHASES[:4], "waiting", "update"]
+    assert json.loads(lines[-1])["waiting_ms"] > 0 and (job.folder / "trace.json").exists()
 
 
 @pytest.mark.slow

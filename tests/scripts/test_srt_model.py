@@ -215,7 +215,7 @@ def test_scores_are_means_of_per_image_values():
     assert scores["psnr_mean_colour"] == pytest.approx(np.mean(-10 * np.log10(guesses)), rel=1e-5)
     config.data.num_points = 10_000  # every pixel
     sampled = srt.evaluate(model, scenes, config, torch.device("cpu"), None, full_scale=False)
-    assert sampled == pytest.approx({key: scores[key] for key in ("psnr", "mse", "psnr_mean_colour")}, rel=1e-5)
+    assert sampled == pytest.approx({key: value for key, value in scores.items() if key != "ssim"}, rel=1e-5)
 
 
 def test_the_rate_warms_up_and_decays():
@@ -330,3 +330,31 @@ def test_the_documented_distance_fits_nmrs_cameras(capsys):
 def test_downsampling_to_nothing_names_its_key():
     with pytest.raises(UserError, match=r"data\.downsample=9 leaves no pixel"):
         tiny("srt", "data.downsample=9")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("views_share_angles", [False, True])
+@pytest.mark.parametrize("posed, turns", [(4, 2), (0, 3), (5, 0)])
+def test_the_transform_in_half_precision_is_that_in_single(dtype, views_share_angles, posed, turns):
+    x, gradient = torch.randn(2, 2, 3, 5, 2, posed + 2 * turns).to(dtype)
+    matrix = torch.randn(2, 3, posed, posed)
+    angles = torch.randn(*((1, 1) if views_share_angles else (2, 3)), 5, 1, turns)
+    results = []
+    for precision in (dtype, torch.float32):
+        inputs = x.to(precision).requires_grad_(), matrix.requires_grad_()
+        result = srt.transform(*inputs, angles.cos(), angles.sin())
+        results.append([result, *torch.autograd.grad(result, inputs, gradient.to(precision))])
+    torch.testing.assert_close(*results, rtol=0.02, atol=0.04, check_dtype=False)
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_gradients_in_half_precision_stay_close(model_type):
+    config, model, batch = tiny(model_type)
+    gradients = []
+    for is_half in (False, True):
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_half):
+            output = model(batch)
+        loss = srt.compute_loss(output, batch, config.training)["loss"]
+        gradients.append(torch.cat([each.flatten() for each in torch.autograd.grad(loss, model.parameters())]))
+    exact, rounded = gradients
+    assert 0 < (rounded - exact).norm() < 0.2 * exact.norm()  # in so small a model, each ReLU that flips shows
