@@ -95,9 +95,10 @@ def runs_with_pictures(entries: Sequence[Entry]) -> list[Shown]:
     """Of each run, the first seed that has any."""
     found = []
     for entry in entries:
-        kept = [result for result in entry.results if (result.place / "prediction").is_dir()]
-        if kept:
-            found.append(Shown(entry.name, kept[0].place, {row["id"]: row for row in kept[0].rows()}))
+        for result in entry.results:
+            if place := result.pictures():
+                found.append(Shown(entry.name, place, {row["id"]: row for row in result.rows()}))
+                break
     return found
 
 

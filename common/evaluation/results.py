@@ -17,6 +17,9 @@ from common.evaluation.scorecard import NAMES, ROWS, SUMMARY, read_summary
 from common.evaluation.spreadsheets import read_csv
 
 UNSCORED_KEYS = ("data.path", "data.cache_dir")
+CHORES = re.compile(
+    r"training\.(num_workers|\w+_every|keep_backups|speed_test_steps|vgg)"
+)  # keys that change no weight
 
 
 class Result(NamedTuple):
@@ -29,10 +32,17 @@ class Result(NamedTuple):
     scores: dict[str, float]
     way: dict[str, Any]  # the split, the data and the protocol
     items: int = 0  # how many were scored, if that is known
+    was_selected: bool = False  # its checkpoint is the best on these very items
 
     @property
     def is_kept(self) -> bool:
         return self.place.is_dir()
+
+    def pictures(self) -> Path | None:
+        """The folder with its pictures. The same evaluation with or without LPIPS has the same ones."""
+        plain = self.place.name.replace("_lpips", "")
+        places = [self.place, *(self.place.with_name(name) for name in (plain, plain.replace("_full", "_full_lpips")))]
+        return next((place for place in places if (place / "prediction").is_dir()), None)
 
     def rows(self) -> list[dict[str, Any]]:
         """One for each view or shape. A log has none."""
@@ -74,23 +84,31 @@ def _read_log(path: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def _kept_result(place: Path) -> tuple[Result, bool]:
-    """Also whether its checkpoint lay in the run's folder."""
+def _latest_checkpoint(folder: Path) -> dict[str, Any]:
+    path = folder / "model.pt"
+    with reading(path):
+        return load_safely(path, map_location="cpu", mmap=True) if path.exists() else {}
+
+
+def _kept_result(place: Path, run_id: str | None) -> tuple[Result, bool]:
+    """Also whether its checkpoint is of the run that the folder holds now."""
     summary = read_summary(place)
     with reading(place / SUMMARY):
         way = {"split": summary["split"], "data": summary["data"]["fingerprint"]} | summary["protocol"]
         scores = _numbers(summary["scores"])
-        result = Result(place, summary["split"], summary["it"], summary["t"], scores, way, summary["items"])
-        return result, summary["checkpoint"]["is_this_runs"]
+        checkpoint = summary["checkpoint"]
+        about = summary["items"], checkpoint["was_selected_on_this_data"]
+        result = Result(place, summary["split"], summary["it"], summary["t"], scores, way, *about)
+        return result, checkpoint["is_this_runs"] and run_id in (None, checkpoint["run_id"])
 
 
 def _way_of_log(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     """A log does not say how it was scored, so go by the data's keys, the training files and the last command."""
     way = {key: value for key, value in config.items() if key.startswith("data.") and key not in UNSCORED_KEYS}
-    if not (folder / "model.pt").exists():
+    stored = _latest_checkpoint(folder)
+    if not stored:
         return way | {"data.path": config.get("data.path")}
     with reading(folder / "model.pt"):
-        stored = load_safely(folder / "model.pt", map_location="cpu", mmap=True)
         command = " ".join(stored["command"])
         way["data"] = f"{seed_from(*stored['data_files'].tolist()):016x}"
     limit = re.search(r"--max-eval[ =](\d+)", command)
@@ -99,9 +117,9 @@ def _way_of_log(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     return way
 
 
-def _logged_results(folder: Path, config: dict[str, Any], log: list[dict[str, Any]]) -> list[Result]:
-    """The last evaluation of each split."""
-    last = {row["split"]: row for row in log if row["split"] != "train"}
+def _logged_results(folder: Path, config: dict[str, Any], log: list[dict[str, Any]], only: str | None) -> list[Result]:
+    """The last evaluation of each split, or of `only` that one."""
+    last = {row["split"]: row for row in log if row["split"] != "train" and only in (None, row["split"])}
     way = _way_of_log(folder, config) if last else {}
     results = []
     for split, row in last.items():
@@ -115,10 +133,11 @@ def _read_seed(folder: Path, split: str | None, only: Path | None = None) -> See
         config = flatten(read_yaml(folder / "config.yaml")) if (folder / "config.yaml").exists() else {}
     log = _read_log(folder / "metrics.jsonl")
     summaries = sorted(folder.glob(f"eval/*/{SUMMARY}"), key=lambda path: path.stat().st_mtime)
-    kept = [_kept_result(place) for place in ([only] if only else [path.parent for path in summaries])]
+    run_id = _latest_checkpoint(folder).get("run_id") if summaries else None
+    kept = [_kept_result(place, run_id) for place in ([only] if only else [path.parent for path in summaries])]
     results = [result for result, is_own in kept if (is_own or only or not log) and split in (None, result.split)]
     if not results and not only:
-        results = [result for result in _logged_results(folder, config, log) if split in (None, result.split)]
+        results = _logged_results(folder, config, log, split)
     return Seed(folder, config, log, results)
 
 
@@ -160,6 +179,10 @@ def read_entries(paths: Sequence[Path], names: Sequence[str] | None, split: str 
         Entry(name, _read_seeds(path, split)) for path, name in zip(paths, names or _short_names(paths), strict=True)
     ]
     seeds = [seed for entry in entries for seed in entry.seeds]
+    if not all(seed.results[0].is_kept for seed in seeds):  # then the logs may be all that they share
+        for seed in seeds:
+            if seed.results[0].is_kept and seed.results[0].place not in paths:
+                seed.results.extend(_logged_results(seed.folder, seed.config, seed.log, split))
     ways = Counter(way for seed in seeds for way in {json.dumps(result.way) for result in seed.results})
     splits = Counter(split for seed in seeds for split in {result.split for result in seed.results})
 
@@ -201,8 +224,13 @@ def caveats(entries: Sequence[Entry]) -> list[str]:
         recipes = {}
         for label, seed in zip(labels, entry.seeds, strict=True):
             recipe = {key: value for key, value in seed.config.items() if key not in ("seed", *UNSCORED_KEYS)}
+            recipe = {key: value for key, value in recipe.items() if not CHORES.fullmatch(key)}
             recipes[label] = recipe | {"the step": seed.results[0].it}
         found += [f"seeds of one run differ: {text}" for text in _differences(recipes)]
+
+    selected = [label for label, result in results.items() if result.was_selected]
+    if selected:
+        found.append(f"{', '.join(selected)}: the checkpoint was selected on these very items, so its scores flatter")
 
     logged = [label for label, result in results.items() if not result.is_kept]
     is_mixed = 0 < len(logged) < len(results)

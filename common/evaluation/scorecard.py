@@ -77,11 +77,20 @@ def _settings(config: Any) -> dict[str, Any]:
     return {key: values.get(key) for key in keys if key.startswith(("data.", "model."))}
 
 
+def _choices(config: Any) -> dict[str, Any]:
+    """The model's keys that are free to choose at an evaluation, such as its sampler's."""
+    values = flatten(plain(config))
+    return {
+        key: values.get(key) for key, hint, _ in leaves(type(config)) if key.startswith("model.") and is_scored(hint)
+    }
+
+
 def _summary(about: Evaluation, folder: Path, scores: dict[str, float], rows: list[dict[str, Any]]) -> dict[str, Any]:
     stored = about.checkpoint
     checkpoint = {
         "path": str(about.path),
         "is_this_runs": about.path.resolve().parent == folder.resolve(),
+        "run_id": stored.get("run_id"),
         "weights": _digest(list(stored["model"].values())),
         "seed": stored.get("config", {}).get("seed"),
         "was_selected_on_this_data": _was_selected(about),
@@ -97,7 +106,7 @@ def _summary(about: Evaluation, folder: Path, scores: dict[str, float], rows: li
         "seed": about.config.seed,
         "checkpoint": checkpoint,
         "data": {"path": about.config.data.path, "fingerprint": f"{about.data:016x}"},
-        "protocol": about.protocol,
+        "protocol": about.protocol | _choices(about.config),
         "settings": _settings(about.config),
         "command": sys.argv,
     }
@@ -152,9 +161,8 @@ def _write(card: Scorecard, folder: Path, summary: dict[str, Any], rows: list[di
             if not (place / kind).exists():
                 (card.waiting / kind).rename(place / kind)
         shutil.rmtree(card.waiting)
-    write_atomically(
-        place / SUMMARY, json.dumps(summary, indent=2).encode() + b"\n"
-    )  # last: it marks the rest as whole
+    text = json.dumps(summary, indent=2) + "\n"
+    write_atomically(place / SUMMARY, text.encode())  # last: it marks the rest as whole
     return place
 
 

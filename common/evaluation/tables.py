@@ -176,13 +176,15 @@ class Table(NamedTuple):
     def _notes(self) -> list[str]:
         results = [result for entry in self.entries for result in entry.results]
         splits = " and ".join(sorted({result.split for result in results}))
-        notes = [f"Scores on {splits}, after the given steps and seconds of training."]
+        counts = " or ".join(map(str, sorted({result.items for result in results} - {0})))
+        items = f" (items: {counts})" if counts else ""
+        notes = [f"Scores on {splits}{items}, after the given steps and seconds of training."]
         if any(entry.seeds[1:] for entry in self.entries):
             notes.append("Each is the mean over seeds, with their standard deviation.")
         if self.differences:
-            items = max(difference.items for difference in self.differences.values())
+            pairs = max(difference.items for difference in self.differences.values())
             notes.append(
-                f"The difference is the second run less the first, paired over {items} items, with its 95% interval."
+                f"The difference is the second run less the first, paired over {pairs} items, with its 95% interval."
             )
             notes.append("That interval is for the choice of items, and not of seeds.")
         for key, difference in self.differences.items():

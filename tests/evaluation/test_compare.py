@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from scipy import stats
 
+import train_prior
 import train_srt
 from common import compare
 from common.core.errors import UserError
@@ -24,9 +25,9 @@ def evaluate(folder, psnr, split="test", it=10, data=1, protocol=None, pictures=
     for (scene, view), value in np.ndenumerate(psnr):
         images = torch.rand(12, 18, 3), torch.full((12, 18, 3), 0.5)
         card.add((scene, view), {"psnr": float(value)}, *images, scene=f"${scene}^", view=view)
-    stored = {"it": it, "t": 2.0, "model": {}}
+    stored = {"it": it, "t": 2.0, "model": {}} | more.pop("stored", {})
     path = checkpoint or folder / "model.pt"
-    about = Evaluation("s", train_srt.Config(), path, stored, split, data, protocol or {})
+    about = Evaluation("s", more.pop("config", train_srt.Config()), path, stored, split, data, protocol or {})
     keep(card, {"psnr": np.mean(psnr).item()} | more, about, folder)
     return folder
 
@@ -149,3 +150,44 @@ def test_pictures_show_the_items_and_the_place_that_differ_most(tmp_path):
     errors = np.ones((2, 12, 18))
     errors[1, 7:11, 13:17] = 0
     assert telling_crop(errors) == (slice(7, 11), slice(13, 17))
+
+
+def test_an_evaluation_of_an_earlier_run_in_the_folder_is_passed_over(tmp_path, run):
+    folder = shutil.copytree(FIXTURES / "format_1/srt", tmp_path / "a")
+    logged = run(folder)[0][0]["psnr"]
+    evaluate(folder, [[99]], stored={"run_id": "deleted"})
+    assert run(folder)[0][0]["psnr"] == logged
+    evaluate(folder, [[50]], it=11, stored={"run_id": torch.load(folder / "model.pt")["run_id"]})
+    assert run(folder)[0][0]["psnr"] == "50.0"
+
+
+def test_one_seeds_test_scores_are_not_averaged_with_anothers_validation(tmp_path, run):
+    first, _ = (shutil.copytree(FIXTURES / "format_1/srt", tmp_path / f"a/seed{seed}") for seed in (0, 1))
+    logged = run(first)[0][0]["psnr"]
+    evaluate(first, [[99]], stored={"run_id": torch.load(first / "model.pt")["run_id"]})
+    rows, warnings = run(tmp_path / "a")
+    assert rows[0]["psnr"] == logged and not warnings
+
+
+def test_the_sampler_is_part_of_the_way_of_scoring(tmp_path, run):
+    usual, other = train_prior.Config(), train_prior.Config()
+    other.model.sampler.guidance = 3
+    first = evaluate(tmp_path / "a", [[1]], config=usual)
+    second = evaluate(tmp_path / "b", [[2]], config=other)
+    assert "model.sampler.guidance is" in run(first, second)[1]
+    evaluate(second, [[3]], config=usual, it=5)
+    assert run(first, second)[0][1]["psnr"] == "3.0"
+
+
+def test_a_selected_checkpoint_gets_a_warning_and_chores_get_none(tmp_path, run):
+    for seed in (0, 1):
+        folder = evaluate(tmp_path / f"a/seed{seed}", [[1]], split="val", stored={"scores": {}})
+        (folder / "config.yaml").write_text(f"training: {{num_workers: {seed}}}")
+    warnings = run(tmp_path / "a")[1]
+    assert "scores flatter" in warnings and "num_workers" not in warnings
+
+
+def test_pictures_come_from_the_same_evaluation_without_lpips(tmp_path, run):
+    evaluate(tmp_path / "a", [[1]], pictures=True, protocol={"full_scale": True})
+    evaluate(tmp_path / "a", [[1]], protocol={"full_scale": True}, lpips=0.1)
+    assert run(tmp_path / "a")[0][0]["lpips"] == "0.1" and (tmp_path / "out/pictures.png").exists()
