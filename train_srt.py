@@ -447,7 +447,7 @@ class LayerTransforms(NamedTuple):
     inverse: Tensor
     cos: Tensor
     sin: Tensor
-    learned: int | None  # how many of the matrices' first channels need a gradient; None for all
+    learned_channels: int | None  # how many of the matrices' first ones need a gradient; None for all
 
 
 def of_one_size(views: Cameras) -> Cameras:
@@ -551,8 +551,8 @@ class Block(nn.Module):
         k, v = (x.unflatten(-1, (self.heads, -1)) for x in (k, v))  # [B, V, N, heads, d]
         k = self.k_norm(k)
         if at is not None:  # the second matrix undoes the first, so that the input need not be kept
-            k = transform(k, at.inverse, at.cos, at.sin, at.matrix, at.learned)  # T^-1 k
-            v = transform(v, at.inverse, at.cos, at.sin, at.matrix, at.learned)  # T^-1 v
+            k = transform(k, at.inverse, at.cos, at.sin, at.matrix, at.learned_channels)  # T^-1 k
+            v = transform(v, at.inverse, at.cos, at.sin, at.matrix, at.learned_channels)  # T^-1 v
         return heads_first(k), heads_first(v)
 
     def forward(self, x: Tensor, at: Transforms | None, memory: tuple[Tensor, Tensor] | None = None) -> Tensor:
@@ -566,19 +566,20 @@ class Block(nn.Module):
             k, v = memory
         q = self.q_norm(q.unflatten(-1, (self.heads, -1)))  # [B, V, N, heads, d]
         if own is not None:  # T's transpose times q; it turns as T^-1 does
-            q = transform(q, own.matrix.mT, own.cos, own.sin, own.inverse.mT, own.learned)
+            q = transform(q, own.matrix.mT, own.cos, own.sin, own.inverse.mT, own.learned_channels)
         out = F.scaled_dot_product_attention(heads_first(q), k, v)
         out = out.transpose(1, 2).reshape(q.shape)
         if own is not None:
-            out = transform(out, own.matrix, own.cos, -own.sin, learned=own.learned)  # T out
+            out = transform(out, own.matrix, own.cos, -own.sin, learned_channels=own.learned_channels)  # T out
         x = x + self.dropout(self.to_out(out.flatten(-2)))
 
         # In fp32 memory is scarcer than time, so the backward pass redoes the GELU and its dropout, which saves keeping
         # the widest tensors. It then has all that it needs, and stops before the last product.
         widened = self.mlp[:2](x)
+        narrow: Callable = self.mlp[2:]
         if widened.dtype == torch.float32:
-            return x + self.dropout(checkpoint(self.mlp[2:], widened, use_reentrant=False))
-        return x + self.dropout(self.mlp[2:](widened))
+            narrow = partial(checkpoint, narrow, use_reentrant=False)
+        return x + self.dropout(narrow(widened))
 
 
 class Encoding(NamedTuple):

@@ -74,18 +74,18 @@ def _summarise(seen: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
 
     features = seen.new_empty(FEATURES, *squares.shape[1:], dtype=dtype)
     means, *logarithms, share = features.split([3 * WEIGHTINGS, WEIGHTINGS, WEIGHTINGS, 1, 1])
-    share.copy_(totals[0, 3])
+    share.copy_(totals[0, 3])  # before the next line changes it
     coverage = totals[:, 3].add_(1e-3)
     _store(means.unflatten(0, (-1, 3)), torch.div, totals[:, :3], coverage[:, None])
     scatter = torch.addcdiv(total_squares, _squared_length(totals[:, :3], 1, is_mixed), coverage, value=-1)
 
-    # These three have FLOOR added.
+    # These three have FLOOR added. The last overwrites `squares`.
     floor = torch.full([], FLOOR, device=seen.device)
     mean_squares = torch.addcdiv(floor, total_squares, coverage)
     variances = torch.addcdiv(floor, scatter.relu_(), coverage)
     least = squares.sub_(seen[:, :, 3], alpha=UNSEEN).amin(0, keepdim=True).add_(UNSEEN + FLOOR)
     for values, logarithm in zip((variances, mean_squares, least), logarithms, strict=True):
-        _store(logarithm, torch.add, 1, values.log_(), alpha=0.5)  # on a scale of about -1 to 2
+        _store(logarithm, torch.add, 1, values.log_(), alpha=0.5)  # 1 + log(values) / 2: about -1 to 2
     return features
 
 
@@ -95,7 +95,7 @@ def sweep(colours: Tensor, inputs: Cameras, targets: Cameras, corners: Tensor, s
 
     `colours` [B, V, H, W, 3] should be centred on 0. The features are each weighting's mean colour, then the logarithms
     of their variances and mean squares, the least square of any input, which is small if one sees a plain background,
-    and the share of the inputs that see the point. They are worked out in fp32, and stored in autocast's precision.
+    and the share of the inputs that see the point. They are worked out without autocast, and stored in its precision.
     """
     pixels = corners[..., None, :] + cameras.shared_grid(size, size, 1, corners.device)
     B, V, N, S, _ = pixels.shape

@@ -58,7 +58,9 @@ def _in_two_parts(x: Tensor, matrices: list[Tensor], cos: Tensor, sin: Tensor) -
     for matrix in rest:
         result[..., :posed].baddbmm_(rows[..., :posed], matrix)
 
-    if cos.shape[:2] == (1, 1):  # all views turn alike, so this is a product too, with a matrix for each token and head
+    if (
+        cos.shape[:2] == (1, 1) and len(rows) > 1
+    ):  # views turn alike: one product, with a matrix for each token and head
         for_heads = [part[0, 0].expand(-1, x.shape[3], -1) for part in (cos, sin)]
         basis = _turn_basis(cos.shape[-1], x.dtype, x.device)
         turns = torch.cat(for_heads, -1).to(x.dtype).flatten(0, 1) @ basis
@@ -111,11 +113,17 @@ class _Transform(torch.autograd.Function):
 
 
 def transform(
-    x: Tensor, matrix: Tensor, cos: Tensor, sin: Tensor, inverse: Tensor | None = None, learned: int | None = None
+    x: Tensor,
+    matrix: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    inverse: Tensor | None = None,
+    learned_channels: int | None = None,
 ) -> Tensor:
     """Multiply the first channels of x [B, V, N, heads, d] by their view's matrix, and turn the rest in pairs.
 
     Given the matrix's `inverse`, the backward pass needs the result in place of x. The angles get no gradient, nor do
-    the matrix's blocks past its first `learned` channels.
+    the matrix's blocks past its first `learned_channels`, if that is given.
     """
-    return _Transform.apply(x, matrix, cos, sin, inverse, matrix.shape[-1] if learned is None else learned)
+    learned = matrix.shape[-1] if learned_channels is None else learned_channels
+    return _Transform.apply(x, matrix, cos, sin, inverse, learned)

@@ -1,4 +1,4 @@
-"""Faster stand-ins for some of torch's layers. They compute the same, and have the same weights."""
+"""Faster stand-ins for some of torch's layers. They have the same weights, and in fp32 the same results."""
 
 from typing import Any
 
@@ -24,7 +24,10 @@ class Dropout(nn.Dropout):
 
 
 class LayerNorm(nn.LayerNorm):
-    """Keeps its input's precision. Its kernel works in fp32 anyway, so autocast's fp32 copies would only be traffic."""
+    """Keeps its input's precision, and rounds its weights to that, as autocast does a linear layer's.
+
+    Its kernel works in fp32 anyway, so autocast's fp32 copies would only be traffic.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):

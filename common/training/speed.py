@@ -44,6 +44,7 @@ def marking_gradients(model: nn.Module | None, end_phase: Callable[[str], None])
 
 
 def _by_phase(step: Step) -> dict[str, float]:
+    """Where gradients are marked, they make up the backward pass, and the rest of that call is spent waiting."""
     names = {"gradient": "backward", "backward": "waiting"} if "gradient" in dict(step) else {}
     totals: dict[str, float] = {}
     for phase, ms in step:
@@ -147,8 +148,8 @@ def _say_if_data_limits(steps: list[dict[str, float]], workers: int) -> None:
         each = max(cores() // ranks_on_node(), 1)
         advice = f"raise training.num_workers from {workers}"
         if workers >= each:
-            advice = f"a rank has only {each} of the job's cores, so ask for more, then {advice}"
-        say(f"The data is the limit: waiting for it takes {share:.0%} of the time; {advice}.")
+            advice = f"a rank has only {each} of the job's cores, so ask for more, with training.num_workers to match"
+        say(f"The data is the limit: over all steps, a rank waits for it {share:.0%} of the time; {advice}.")
 
 
 def report_speed(
@@ -161,10 +162,19 @@ def report_speed(
     p10, median, p90 = np.percentile(totals, [10, 50, 90])
     figures = {"ms_per_step": median, "p10": p10, "p90": p90, "items_per_s": batch_size / median * 1e3}
     figures["peak_memory_mb"] = peak_memory_mb(device)  # before anything below raises it
+
+    say(f"step        {median:10.2f} ms   median of {len(steps)} steps, batch {batch_size}")
+    for number, (phase, ms) in enumerate(phases.items(), 1):
+        say(f"{'`-' if number == len(phases) else '|-'} {phase:9}{ms:10.2f} ms {ms / median:5.0%}")
     if rank() == 0:
         write_atomically(folder / "time.npy", npy_bytes(totals))
+    if "waiting" in phases:
+        waits = gather(phases["waiting"])
+        figures["waiting_ms"] = np.mean(waits)
+        say(f"Ranks wait for the others' gradients from {min(waits):.2f} to {max(waits):.2f} ms a step.")
 
-    if context:
+    if context:  # last, as an uncompiled step may run out of memory
+        _say_if_data_limits(by_phase, context.workers)
         if context.profile:
             write_trace(context.run_step, steps[-1], device, folder)
         gflop = count_flops(context.run_step) / 1e9
@@ -172,14 +182,5 @@ def report_speed(
         share = gflop / median * 1e3 / rate
         figures |= {"gflop_per_step": gflop, "matrix_gflop_per_s": rate, "share_of_matrix_rate": share}
         say(f"A rank's step is {gflop:,.4g} GFLOP: {share:.1%} of this device's matrix rate of {rate:,.0f} GFLOP/s.")
-        _say_if_data_limits(by_phase, context.workers)
-    if "waiting" in phases:
-        waits = gather(phases["waiting"])
-        figures["waiting_ms"] = np.mean(waits)
-        say(f"Ranks wait for the others' gradients from {min(waits):.2f} to {max(waits):.2f} ms a step.")
-
-    say(f"step        {median:10.2f} ms   median of {len(steps)} steps, batch {batch_size}")
-    for number, (phase, ms) in enumerate(phases.items(), 1):
-        say(f"{'`-' if number == len(phases) else '|-'} {phase:9}{ms:10.2f} ms {ms / median:5.0%}")
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     say(json.dumps({key: float(f"{value:.7g}") for key, value in figures.items()} | {"device": name}))

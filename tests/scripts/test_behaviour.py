@@ -114,10 +114,14 @@ def compute_loss(*arguments, real=compute_loss):
 """
 
 
+def tree_of(lines):
+    return [line.split()[1] for line in lines if line.startswith(("|-", "`-"))]
+
+
 def test_speed_test_reports_and_trains_nothing(job):
     lines = job.run("--speed_test", "training.speed_test_steps=7", "--wandb").stdout.splitlines()
     figures, times = json.loads(lines[-1]), np.load(job.folder / "time.npy")
-    assert [line.split()[1] for line in lines[-6:-1]] == PHASES
+    assert tree_of(lines) == PHASES
     assert figures.keys() >= {"ms_per_step", "p10", "p90", "items_per_s", "peak_memory_mb", "device"}
     assert len(times) == 7 and figures["ms_per_step"] == pytest.approx(np.median(times), abs=1e-3)
     assert [path.name for path in job.folder.iterdir()] == ["time.npy"]
@@ -145,7 +149,7 @@ def test_speed_test_says_when_the_data_is_the_limit(job):
 @pytest.mark.slow
 def test_speed_test_shows_the_wait_for_a_late_rank(job):
     lines = job.altered(LATE_RANK).run("--profile", "training.speed_test_steps=2", ranks=2).stdout.splitlines()
-    assert [line.split()[1] for line in lines[-7:-1]] == [*PHASES[:4], "waiting", "update"]
+    assert tree_of(lines) == [*PHASES[:4], "waiting", "update"]
     assert json.loads(lines[-1])["waiting_ms"] > 0 and (job.folder / "trace.json").exists()
 
 
