@@ -3,7 +3,9 @@
     python train_nerf.py                                 the demo: a built-in scene, two minutes on 2 cores
     python train_nerf.py configs/nerf_cpu.yaml SCENE     a folder from COLMAP, nerfstudio, instant-ngp, Blender or LLFF
     python train_nerf.py CONFIG SCENE --eval-only --test --lpips
-    python train_nerf.py CONFIG SCENE --render
+    python train_nerf.py CONFIG SCENE --render --export  test views with depths, a film, a mesh and a point cloud
+
+For photos without poses, or a video, run `python -m common.poses PHOTOS_OR_VIDEO SCENE` first.
 
 The volume rendering is NeRF's (Mildenhall et al. 2020). In place of its network there is a sparse grid, which is pruned
 and refined as it trains (Fridovich-Keil et al. 2022, "Plenoxels"), and holds a density, a diffuse colour and features.
@@ -28,6 +30,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -61,7 +64,7 @@ from common.core.config import (
 from common.core.config_help import describe_config, list_keys
 from common.core.cpu import tune_cpu
 from common.core.errors import require, run_main
-from common.core.files import file_name
+from common.core.files import file_name, npy_bytes, write_atomically
 from common.core.loader import micro_batches, prefetch, to_device, until_stopped
 from common.core.order import evenly_spaced, random_for, seed_from, spread_items
 from common.core.progress import progress
@@ -69,11 +72,16 @@ from common.core.released import keep_released_names
 from common.data.demo_scenes import demo_capture
 from common.data.photos import Photos, Views
 from common.evaluation import metrics, pictures
+from common.evaluation.films import FRAMES_A_SECOND, save_film
 from common.evaluation.lpips import VGG, load_lpips
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
 from common.formats import posed_photos
+from common.formats.clouds import write_ply
+from common.formats.images import srgb_to_linear
+from common.formats.meshes import write_glb
 from common.geometry.voxels import CORNERS, dilate, flat_index, pick, trilinear
-from common.methods.spaces import Space, film_views, fit_space, warn_of_strays
+from common.methods import filming, fusion
+from common.methods.spaces import Space, fit_space, warn_of_strays
 from common.training import speed
 from common.training.feeding import feed
 from common.training.log import Log, describe_model, json_row
@@ -90,15 +98,18 @@ from common.training.run import Run, run_folder
 
 @dataclass
 class DataConfig:
-    format: Unscored[Literal["auto", "transforms", "colmap", "llff", "demo"]] = (
-        "auto"  # auto takes what the folder holds
-    )
+    format: Unscored[Literal["auto", "transforms", "colmap", "llff", "demo"]] = "auto"  # auto: what the folder holds
     path: Free[str | None] = None  # the data's folder; DATAPATH overrides it
     colmap_path: Free[str | None] = None  # the sparse model, if the folder holds several; relative to the folder
     downscale: Positive = 1.0  # divides the size of the largest images present
+    masks: Literal["ignore", "silhouette"] = "ignore"  # what a mask hides is unknown, or is empty background
     num_points: Free[Count] = 8192  # pixels a view in an evaluation without --full-scale
     demo_views: Count = 64  # demo: how many photos
     demo_size: Count = 128  # demo: their side in pixels
+    film_frames: Unscored[Whole] = 120  # of --render's own path, at 30 a second; 0 leaves any film out
+    film_size: Unscored[tuple[Count, Count] | None] = None  # height and width, in place of the photos' or the path's
+    path_frame: Unscored[Literal["capture", "viewer"]] = "capture"  # of --path's poses; viewer is nerfstudio's
+    max_faces: Unscored[Count] = 1_000_000  # of --export's mesh
 
 
 @dataclass
@@ -161,6 +172,7 @@ class Config:
     def __post_init__(self) -> None:
         training = self.training
         require(self.data.downscale >= 1, "data.downscale must be at least 1")
+        require(self.data.max_faces >= 1000, "data.max_faces must be at least 1000")
         require(self.model.resolution <= 1200, "model.resolution must be at most 1200")
         require(all(a < b for a, b in pairwise(training.refine_at)), "training.refine_at must increase")
         require(training.decay_rate <= 1, "training.decay_rate must be at most 1")
@@ -194,10 +206,14 @@ def open_photos(data: DataConfig, split: str) -> tuple[Photos, Photos, Space]:
         problem = f"{root} is not a folder" if data.path else "no data path was given"
         require(data.path and root.is_dir(), f"{problem}; name a scene's folder after CONFIG: {posed_photos.SOURCE}")
         capture = posed_photos.read_capture(root, data.format, data.colmap_path)
+    if data.masks == "silhouette":
+        capture.photos = posed_photos.with_silhouettes(capture.photos)
     splits = posed_photos.split_photos(capture)
     train_set = Photos(splits["train"], data.downscale)
     held_out = Photos(splits[split], data.downscale)
     require(train_set.usable is None or train_set.usable.any(), "the masks leave no pixel to train on")
+    if train_set.masks_look_like_silhouettes():
+        ranks.warn("the masks look like an object's silhouettes; if they are, add data.masks=silhouette")
     warn_of_strays(Views(capture.photos))
     space = fit_space(train_set, capture.points)
     sizes = ", ".join(f"{width}x{height}" for width, height in np.unique(train_set.widths_heights, axis=0)[:4])
@@ -205,6 +221,10 @@ def open_photos(data: DataConfig, split: str) -> tuple[Photos, Photos, Space]:
     ranks.say(f"views: {counts}; size {sizes}")
     ranks.say(f"bounds: {space.extra_repr()}")
     return train_set, held_out, space
+
+
+def are_photos_at_hand(data: DataConfig) -> bool:
+    return data.format == "demo" or (data.path is not None and Path(data.path).expanduser().is_dir())
 
 
 def rays_of(views: Views, pixels: np.ndarray, offsets: np.ndarray | None = None) -> Rays:
@@ -522,6 +542,17 @@ class Field(nn.Module):
         specular, nearness = self.shade(rays, blended, opacity, moments)
         return Rendered(blended[:, :3], specular, opacity, nearness, *of_samples)
 
+    def distances(self, rays: Rays, out: Rendered) -> Tensor:
+        """How far each ray [R] goes, in the world's units, until half its light is spent. 0 if it never is."""
+        R = len(rays.offsets)
+        before = sum_in_front(out.weights, out.samples.ray, R)
+        is_median = (before < 0.5) & (before + out.weights >= 0.5)
+        ray = out.samples.ray[is_median]
+        points = self.space.unwarp(self.grid.placement[:3, None] + self.grid.width * out.samples.points[:, is_median])
+        origins, directions = self.space.localise(rays.origins, rays.directions)
+        along = ((points - origins[:, ray]) * directions[:, ray]).sum(0)
+        return along.new_zeros(R).index_put_((ray,), along * self.space.unit())
+
     @torch.compiler.disable(recursive=False)
     def forward(self, batch: Batch) -> Rendered:
         return self.render(batch.rays)
@@ -651,6 +682,9 @@ def refine(model: Field, optimizer: Optimizer, photos: Photos, config: Config, i
 # ---- Evaluation, pictures and export ---------------------------------------------------------------------------------
 
 
+LEAST_GAIN = 3  # dB over the mean colour, below which a field is probably fog
+
+
 class Pixels(NamedTuple):
     colour: Tensor  # [..., 3]
     diffuse: Tensor
@@ -659,16 +693,21 @@ class Pixels(NamedTuple):
 
 
 @torch.no_grad()
-def render_pixels(model: Field, views: Views, pixels: np.ndarray, config: Config, chunk: int = CHUNK) -> Pixels:
-    """Photos with transparency stand on white. Otherwise, what no photo saw is grey."""
+def render_chunks(
+    model: Field, views: Views, pixels: np.ndarray, config: Config, chunk: int = CHUNK
+) -> Iterator[tuple[Rays, Rendered, Tensor]]:
+    """Also gives the colours. Photos with transparency stand on white. Otherwise, what no photo saw is grey."""
     device = model.grid.table.device
-    background = 1.0 if views.has_alpha else 0.5
-    parts = []
     for first in range(0, len(pixels), chunk):
         rays = to_device(rays_of(views, pixels[first : first + chunk]), device)
         with autocast(config.training, device):
             out = model.eval().render(rays)
-        colour = out.on(background)
+        yield rays, out, out.on(1.0 if views.has_alpha else 0.5)
+
+
+def render_pixels(model: Field, views: Views, pixels: np.ndarray, config: Config, chunk: int = CHUNK) -> Pixels:
+    parts = []
+    for _, out, colour in render_chunks(model, views, pixels, config, chunk):
         nearness = out.nearness * (out.opacity > 0.5)
         parts.append(Pixels(colour.clamp(0, 1), colour - out.specular, out.specular, nearness))
     return Pixels(*(torch.cat(values) for values in zip(*parts, strict=True)))
@@ -679,6 +718,18 @@ def render_view(model: Field, views: Views, view: int, config: Config) -> Pixels
     width, height = views.widths_heights[view]
     flat = render_pixels(model, views, views.pixels_of(view), config)
     return Pixels(*(values.view(height, width, -1) for values in flat))
+
+
+def render_depth(model: Field, views: Views, view: int, config: Config) -> fusion.DepthMap:
+    """A view's colour and depth, on the CPU."""
+    width, height = views.widths_heights[view]
+    axis = torch.from_numpy(views.poses[view, :, 2]).to(model.grid.table.device)
+    colours = []
+    depths = []
+    for rays, out, colour in render_chunks(model, views, views.pixels_of(view), config):
+        colours.append(colour.clamp(0, 1).cpu())
+        depths.append((model.distances(rays, out) * (rays.directions @ axis)).float().cpu())
+    return fusion.DepthMap(torch.cat(colours).view(height, width, 3), torch.cat(depths).view(height, width))
 
 
 def truth_on_white(photos: Photos, pixels: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -734,6 +785,16 @@ def evaluate(
     return ranks.mean_across_ranks(rows)
 
 
+def warn_of_fog(scores: dict[str, float]) -> None:
+    gain = scores.get("psnr", math.inf) - scores.get("psnr_mean_colour", 0)
+    if gain < LEAST_GAIN:
+        ranks.warn(
+            f"the field scores only {gain:.1f} dB above the mean colour. Likely causes: wrong poses; light or a "
+            "background that changes between photos (with an object's masks, add data.masks=silhouette); too few "
+            "photos or steps"
+        )
+
+
 def visualize(model: Field, photos: Photos, config: Config, max_eval: int | None) -> Image | None:
     """A row for each of up to two views. Depth runs from near (bright) to far; no specular colour is mid-grey."""
     if ranks.rank() > 0:
@@ -754,22 +815,51 @@ def visualize(model: Field, photos: Photos, config: Config, max_eval: int | None
 
 
 def export_renders(
-    model: Field, train_set: Photos, photos: Photos, config: Config, limit: int | None, folder: Path
+    model: Field,
+    train_set: Views,
+    photos: Views | None,
+    config: Config,
+    limit: int | None,
+    folder: Path,
+    path: Path | None = None,
+    all_poses: np.ndarray | None = None,
 ) -> None:
-    """The test views, and a film of colour beside depth: an orbit, or a spiral if the photos face one way."""
-    for view in progress(ranks.my_share(evenly_spaced(len(photos), limit)), "test views"):
-        image = pictures.to_pillow(render_view(model, photos, view, config).colour)
-        name = file_name(Path(photos.photos[view].name).stem)
-        pictures.save_picture(pictures.beside_other_sizes(folder / f"{view:03d}_{name}.png", image), image)
-    if ranks.rank() == 0:
-        film = film_views(train_set, model.space, config.data.downscale)
-        frames = [render_view(model, film, view, config) for view in progress(range(len(film)), "film")]
-        depths = pictures.heat_map(torch.stack([frame.nearness for frame in frames]))  # on one scale
-        rows = [[("render", frame.colour), ("depth", depth)] for frame, depth in zip(frames, depths, strict=True)]
-        sheets = [pictures.grid([row]) for row in rows]
-        file = pictures.beside_other_sizes(folder / "path.gif", sheets[0])
-        pictures.save_animation(file, sheets)
-        print(f"wrote the test views and {file.name} to {folder}", flush=True)
+    """The test views if there are `photos`, and a film along the cameras in the file `path`, or among the photos."""
+    data = config.data
+    film = None
+    rate: float = FRAMES_A_SECOND
+    if path:  # first, so that a fault in the file shows at once
+        all_poses = train_set.poses if all_poses is None else all_poses
+        film, rate = filming.film_from_file(path, train_set, all_poses, data.film_size, data.path_frame == "viewer")
+    elif data.film_frames:
+        film = filming.automatic_film(train_set, model.space, data.film_frames, data.film_size)
+
+    if photos:
+        for view in progress(ranks.my_share(evenly_spaced(len(photos), limit)), "test views"):
+            colour, depth = render_depth(model, photos, view, config)
+            image = pictures.to_pillow(colour)
+            name = file_name(Path(photos.photos[view].name).stem)
+            file = pictures.beside_other_sizes(folder / f"{view:03d}_{name}.png", image)
+            pictures.save_picture(file, image)
+            write_atomically(file.with_name(f"{file.stem}_depth.npy"), npy_bytes(depth.numpy()))
+        ranks.say(f"wrote the test views and their depths to {folder}")
+
+    if film and data.film_frames and ranks.rank() == 0:
+        width, height = film.widths_heights[0].tolist()
+        file = folder / f"{file_name(path.stem) if path else 'film'}_{len(film)}_frames_{width}x{height}.mp4"
+        frames = (render_view(model, film, view, config).colour for view in progress(range(len(film)), "film"))
+        save_film(file, frames, (height, width), rate)
+        ranks.say(f"wrote {file}")
+
+
+def export_surface(model: Field, train_set: Views, config: Config, folder: Path) -> None:
+    """What the training views show, fused, in the capture's own coordinates."""
+    views = fusion.views_to_fuse(train_set)
+    maps = [render_depth(model, views, view, config) for view in progress(range(len(views)), "depth maps")]
+    surface = fusion.fuse(views, maps, deepcopy(model.space).cpu(), model.grid.width, config.data.max_faces)
+    write_glb(folder / "mesh.glb", surface.vertices, surface.faces, srgb_to_linear(surface.colours))  # as glTF has it
+    write_ply(folder / "points.ply", surface.vertices, surface.colours, double=True)
+    ranks.say(f"wrote mesh.glb, of {len(surface.faces):,} triangles, and points.ply to {folder}")
 
 
 # ---- Training --------------------------------------------------------------------------------------------------------
@@ -801,7 +891,9 @@ def parse_args() -> argparse.Namespace:
     add("--profile", action="store_true", help="as --speed_test, with a trace and the costliest operators")
     add("--lpips", action="store_true", help="add LPIPS to the scores; implies --full-scale")
     add("--save-images", action="store_true", help="with --eval-only, keep plain PNGs; implies --full-scale")
-    add("--render", action="store_true", help="write the test views and an animation, and exit")
+    add("--render", action="store_true", help="write the test views with their depths, and a film, and exit")
+    add("--path", type=Path, metavar="FILE", help="--render along nerfstudio's camera_path.json, or a transforms.json")
+    add("--export", action="store_true", help="write a coloured mesh and point cloud, and exit")
     overrides, rest = split_overrides(sys.argv[1:], parser)
     args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
     if args.profile and args.speed_test is None:
@@ -812,6 +904,7 @@ def parse_args() -> argparse.Namespace:
     require(args.checkpoint or not args.partial, "--partial needs --checkpoint FILE")
     require(args.eval_only or not args.save_images, "--save-images needs --eval-only")
     args.full_scale |= args.lpips or args.save_images
+    args.render |= args.path is not None
     return args
 
 
@@ -944,17 +1037,46 @@ def protocol(data: DataConfig, args: argparse.Namespace) -> dict[str, Any]:
     return flags | {f"data.{key}": getattr(data, key) for key in keys}
 
 
+def export(
+    model: Field,
+    train_set: Views,
+    held_out: Views,
+    config: Config,
+    args: argparse.Namespace,
+    folder: Path,
+) -> None:
+    """--render and --export."""
+    if args.render:
+        photos = held_out if isinstance(held_out, Photos) else None
+        all_poses = np.concatenate([train_set.poses, held_out.poses])
+        export_renders(model, train_set, photos, config, args.max_eval, folder / "render", args.path, all_poses)
+    if args.export and ranks.rank() == 0:
+        export_surface(model, train_set, config, folder / "export")
+
+
+def export_without_photos(config: Config, args: argparse.Namespace, device: torch.device, folder: Path) -> None:
+    """The checkpoint holds the space and the cameras."""
+    path = args.checkpoint or folder / "model.pt"
+    unfitted = Space("box", torch.eye(4), torch.tensor([[-1.0] * 3, [1.0] * 3]), near=1, pixel=1)
+    model = Field(config.model, unfitted.to(device))
+    stored = load_weights(model, path, config, partial=args.partial)
+    require("cameras" in stored, f"{path} holds no cameras; name its scene's folder after CONFIG")
+    if args.render:
+        ranks.say("the photos are not at hand, so there are no test views")
+    train_set, held_out = (Views.from_state(state, config.data.downscale) for state in stored["cameras"])
+    export(model, train_set, held_out, config, args, folder)
+
+
 def use_checkpoint(
     model: Field, train_set: Photos, held_out: Photos, config: Config, args: argparse.Namespace, folder: Path
 ) -> None:
-    """--render and --eval-only."""
+    """The exports and --eval-only."""
     device = model.grid.table.device
     path = args.checkpoint or folder / "model.pt"
     stored = load_weights(model, path, config, partial=args.partial)
     warn_of_other_data(ever_trained_on(stored), train_set.identities(), held_out.identities())
     warn_of_changed_contents(stored, train_set.contents())
-    if args.render:
-        export_renders(model, train_set, held_out, config, args.max_eval, folder / "render")
+    export(model, train_set, held_out, config, args, folder)
     if args.eval_only:
         split = "test" if args.test or args.render else "val"
         lpips = load_lpips(config.training.vgg, device) if args.lpips else None
@@ -975,16 +1097,20 @@ def main() -> None:
         return
     training = config.training
     split = "test" if args.test or args.render else "val"
-    omit_seed_folder = args.checkpoint and args.render  # seedN/ is for a run, and this only exports given weights
-    needs_run = (args.eval_only or args.render) and not args.checkpoint
+    exports = args.render or args.export
+    omit_seed_folder = args.checkpoint and exports  # seedN/ is for a run, and this only exports given weights
+    needs_run = (args.eval_only or exports) and not args.checkpoint
     folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed, needs_run)
     device = init_ddp()
+    if exports and not (args.eval_only or args.datapath or are_photos_at_hand(config.data)):
+        export_without_photos(config, args, device, folder)
+        return
     lpips = load_lpips(training.vgg, device) if args.lpips else None  # first, so that a failed download shows at once
     train_set, held_out, space = open_photos(config.data, split)
     torch.manual_seed(seed_from(config.seed, "weights"))
     model = Field(config.model, space.to(device))
     describe_model(model, args.print_model)
-    if args.eval_only or args.render:
+    if args.eval_only or exports:
         use_checkpoint(model, train_set, held_out, config, args, folder)
         return
 
@@ -1007,7 +1133,8 @@ def main() -> None:
 
     # If the folder holds a run, this restores its model, optimizer and scaler.
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
-    run = Run(folder, Path(__file__).stem, config, files, data_contents=train_set.contents(), **parts)
+    cameras = {"cameras": [train_set.state(), held_out.state()]}
+    run = Run(folder, Path(__file__).stem, config, files, cameras.copy, train_set.contents(), **parts)
     run.score_on(held_out.identities(), len(held_out), held_out.contents(), full_scale=args.full_scale)
     if args.checkpoint and not run.resumed:
         run.trained_on = ever_trained_on(load_weights(model, args.checkpoint, config, partial=args.partial))
@@ -1061,6 +1188,8 @@ def main() -> None:
             if not stop:
                 run.save_if_best(scores if split == "val" else {}, args.max_eval)
                 log.scores(split, scores)
+                if it >= training.max_it:
+                    warn_of_fog(scores)
         if draw and not stop:
             log.picture(split, visualize(model, held_out, config, args.max_eval))
             log.picture("train", visualize(model, train_set, config, args.max_eval))

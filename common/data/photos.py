@@ -3,14 +3,16 @@
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 from common.core.cpu import memory, ranks_on_node
 from common.core.errors import UserError, reading, require
 from common.core.ranks import warn
-from common.formats.capture import Photo, reading_photo
+from common.formats.capture import NO_PIXELS, Photo, reading_photo
 from common.formats.images import decode_image, open_image, read_mask
 from common.geometry.lenses import distort, undistort
 
@@ -45,6 +47,26 @@ class Views:
 
     marks = identities  # its released name
 
+    def cameras_only(self) -> list[Photo]:
+        return [photo._replace(source=NO_PIXELS, mask=None, mask_is_silhouette=False) for photo in self.photos]
+
+    def state(self) -> dict[str, Any]:
+        """For a checkpoint, which can then be filmed and exported without the photos."""
+        return {
+            "poses": torch.from_numpy(self.poses),
+            "widths_heights": torch.tensor([photo.width_height for photo in self.photos]),
+            "pinholes": torch.from_numpy(np.array([photo.pinhole for photo in self.photos])),
+            "distortions": torch.from_numpy(self.distortions),
+            "has_alpha": self.has_alpha,
+        }
+
+    @staticmethod
+    def from_state(state: dict[str, Any], downscale: float) -> "Views":
+        rows = zip(*(state[key].numpy() for key in ("poses", "widths_heights", "pinholes", "distortions")), strict=True)
+        views = Views([Photo(str(number), NO_PIXELS, *row) for number, row in enumerate(rows)], downscale)
+        views.has_alpha = state["has_alpha"]
+        return views
+
     def rays(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Origins and unit directions [N, 3] through the centres of pixels [N], in float64."""
         view = np.searchsorted(self.starts, pixels, side="right") - 1
@@ -64,7 +86,7 @@ class Photos(Views):
     def __init__(self, photos: list[Photo], downscale: float = 1) -> None:
         super().__init__(photos, downscale)
         channels = 4 if self.has_alpha else 3
-        has_masks = any(photo.mask for photo in photos)
+        has_masks = any(photo.mask and not photo.mask_is_silhouette for photo in photos)
         needed = self.pixel_count * (channels + has_masks)
         advice = (
             f"{len(photos):,} photos take {needed / 1e9:.1f} GB on each rank, which is too much; raise data.downscale"
@@ -89,9 +111,23 @@ class Photos(Views):
             self.bytes[part] = np.asarray(image).reshape(-1, channels)
         with reading(source):
             _check_lens(photo)
-        if photo.mask and self.usable is not None:
+        if photo.mask:
             with reading(photo.mask):
-                self.usable[part] = _usable_pixels(photo.mask, photo, width, height).flatten()
+                masked = _masked_share(photo.mask, photo, width, height).flatten()
+            if photo.mask_is_silhouette:
+                self.bytes[part, 3] = (self.bytes[part, 3] * (1 - masked)).round()
+            elif self.usable is not None:
+                self.usable[part] = masked == 0
+
+    def masks_look_like_silhouettes(self) -> bool:
+        """Whether each photo has one, and they hide most of the borders and over a quarter of all."""
+        if self.usable is None or not all(photo.mask for photo in self.photos):
+            return False
+        borders = []
+        for usable, (width, _) in zip(np.split(self.usable, self.starts[1:-1]), self.widths_heights, strict=True):
+            rows = usable.reshape(-1, width)
+            borders += [rows[0], rows[-1], rows[:, 0], rows[:, -1]]
+        return bool(np.concatenate(borders).mean() < 0.4 and self.usable.mean() < 0.75)
 
     def contents(self) -> dict[str, list[str]]:
         """Two hashes of each view's camera: with its files, and with its pixels.
@@ -137,8 +173,8 @@ def _check_lens(photo: Photo) -> None:
     )
 
 
-def _usable_pixels(path: Path, photo: Photo, width: int, height: int) -> np.ndarray:
-    """[height, width]: where no part of a pixel is ignored by a photo's mask."""
+def _masked_share(path: Path, photo: Photo, width: int, height: int) -> np.ndarray:
+    """[height, width]: how much of each pixel a photo's mask hides."""
     mask = read_mask(path)
     mask_height, mask_width = mask.shape
     same_shape = abs(mask_width * height / mask_height - width) <= 2 + 0.01 * width
@@ -146,10 +182,12 @@ def _usable_pixels(path: Path, photo: Photo, width: int, height: int) -> np.ndar
     is_ignored = mask > 0 if photo.mask_is_inverted else mask <= mask.max() / 2  # 0/1 masks and JPEGs too
     if is_ignored.all():
         warn(f"{path} masks all of {photo.name}")
-    return np.asarray(Image.fromarray(is_ignored.astype(np.float32)).resize((width, height), Image.Resampling.BOX)) == 0
+    return np.asarray(Image.fromarray(is_ignored.astype(np.float32)).resize((width, height), Image.Resampling.BOX))
 
 
 def _has_alpha(photo: Photo) -> bool:
+    if photo.mask_is_silhouette:
+        return True
     if isinstance(photo.source, np.ndarray):
         return photo.source.shape[-1] == 4
     with reading(photo.source), open_image(photo.source) as image:

@@ -1,8 +1,10 @@
 """MP4 files, written a frame at a time."""
 
 from collections.abc import Iterable
+from fractions import Fraction
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 from common.core.files import writing_atomically
@@ -11,14 +13,17 @@ from common.evaluation.pictures import to_pillow
 FRAMES_A_SECOND = 30
 
 
-def save_film(path: Path, frames: Iterable[Tensor], size: tuple[int, int]) -> None:
-    """H.264 as every player takes it. Frames are [H, W, 3], and `size` is their height and width, both even."""
+def save_film(path: Path, frames: Iterable[Tensor], size: tuple[int, int], rate: float = FRAMES_A_SECOND) -> None:
+    """H.264 as every player takes it. Frames are [H, W, 3], of that `size`. An odd side repeats its last pixels."""
     import av
 
+    height, width = size
     with writing_atomically(path) as file, av.open(file, "w", format="mp4") as film:
-        stream = film.add_stream("libx264", rate=FRAMES_A_SECOND, options={"crf": "17"})
-        stream.height, stream.width = size
+        stream = film.add_stream("libx264", rate=Fraction(rate).limit_denominator(1001), options={"crf": "17"})
+        stream.height = height + height % 2
+        stream.width = width + width % 2
         stream.pix_fmt = "yuv420p"
         for frame in frames:
-            film.mux(stream.encode(av.VideoFrame.from_image(to_pillow(frame))))
+            pixels = np.pad(np.asarray(to_pillow(frame)), ((0, height % 2), (0, width % 2), (0, 0)), "edge")
+            film.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         film.mux(stream.encode())

@@ -1,5 +1,6 @@
 """What every reader of one scene's posed photos returns, and the chores that they share."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from common.formats.images import open_image
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
 PLACEHOLDER = "to leave a photo out, keep an empty file in its place"
 NOT_A_PHOTO = re.compile(r"(^|[_.-])(depth|normal|disp|mask)s?([_.\d-]|$)", re.IGNORECASE)
+NO_PIXELS = np.zeros((0, 0, 3), np.uint8)  # the source of a mere camera
 
 
 class Photo(NamedTuple):
@@ -28,6 +30,7 @@ class Photo(NamedTuple):
     mask: Path | None = None
     bounds: tuple[float, float] | None = None  # the nearest and farthest depth of what it shows
     mask_is_inverted: bool = False  # as instant-ngp's are: black is what counts
+    mask_is_silhouette: bool = False  # what it masks is background, in place of unknown
 
 
 @dataclass
@@ -48,6 +51,26 @@ def reading_photo(source: object) -> Iterator[None]:
         raise UserError(f"{error}; {PLACEHOLDER}") from error
 
 
+def make_camera(
+    name: str,
+    camera_to_world: np.ndarray,
+    stated_width_height: Sequence[float],
+    pinhole: Sequence[float],
+    distortion: Sequence[float] = (0, 0, 0, 0, 0, 0),
+) -> Photo:
+    """Check a camera, whose `pinhole` is in pixels of an image of the stated size. It has no pixels."""
+    require(np.isfinite([*stated_width_height, *pinhole, *distortion]).all(), "its intrinsics are not finite")
+    require(min(*stated_width_height, *pinhole[:2]) > 0, "its camera's size and focal length must be positive")
+    require(np.isfinite(camera_to_world).all(), "its pose is not finite")
+    u, scales, vh = np.linalg.svd(camera_to_world[:3, :3])
+    require(scales[2] > 0.98 * scales[0], "its pose is not a rotation: it is stretched or sheared")
+    require(np.linalg.det(u @ vh) > 0, "its pose is mirrored")
+    pose = np.c_[u @ vh, camera_to_world[:3, 3]]
+    width, height = map(math.ceil, stated_width_height)
+    relative_pinhole = np.divide(pinhole, np.tile(stated_width_height, 2))
+    return Photo(name, NO_PIXELS, pose, (width, height), relative_pinhole, np.array(distortion, float))
+
+
 def make_photo(
     name: str,
     path: Path,
@@ -56,25 +79,18 @@ def make_photo(
     pinhole: Sequence[float],
     distortion: Sequence[float] = (0, 0, 0, 0, 0, 0),
 ) -> Photo:
-    """Check a camera, whose `pinhole` is in pixels of an image of the stated size, against its file."""
+    """The same, checked against its file."""
     with reading_photo(path):
         width, height = stored_width_height(path)
     with reading(path):
+        camera = make_camera(name, camera_to_world, stated_width_height, pinhole, distortion)
         stated_width, stated_height = stated_width_height
-        require(np.isfinite([*stated_width_height, *pinhole, *distortion]).all(), "its intrinsics are not finite")
-        require(min(*stated_width_height, *pinhole[:2]) > 0, "its camera's size and focal length must be positive")
         rounding = 1 + height / width + 0.005 * height  # of a reduced copy's sides
         require(
             abs(width * stated_height / stated_width - height) <= rounding,
             f"it is {width}x{height}, but its camera is {stated_width:g}x{stated_height:g}; was it turned or cut?",
         )
-        require(np.isfinite(camera_to_world).all(), "its pose is not finite")
-        u, scales, vh = np.linalg.svd(camera_to_world[:3, :3])
-        require(scales[2] > 0.98 * scales[0], "its pose is not a rotation: it is stretched or sheared")
-        require(np.linalg.det(u @ vh) > 0, "its pose is mirrored")
-    pose = np.c_[u @ vh, camera_to_world[:3, 3]]
-    relative_pinhole = np.divide(pinhole, np.tile(stated_width_height, 2))
-    return Photo(name, path, pose, (width, height), relative_pinhole, np.array(distortion, float))
+    return camera._replace(source=path, width_height=(width, height))
 
 
 def stored_width_height(path: Path) -> tuple[int, int]:

@@ -97,11 +97,16 @@ def embedding_beside(shape: Path) -> np.ndarray:
     return read_embedding(shape.with_suffix(EMBEDDING))
 
 
-def write_ply(path: Path, points: np.ndarray) -> None:
-    """Without trimesh, which the demo does not need."""
+def write_ply(path: Path, points: np.ndarray, colours: np.ndarray | None = None, double: bool = False) -> None:
+    """Points [N, 3], with colours [N, 3] in [0, 1] if they are given. Without trimesh, which a demo does not need."""
+    kind = "double" if double else "float"
+    columns = {f"{kind} {axis}": x.astype("<f8" if double else "<f4") for axis, x in zip("xyz", points.T, strict=True)}
+    if colours is not None:
+        levels = (colours * 255).round().astype(np.uint8)
+        columns |= dict(zip(("uchar red", "uchar green", "uchar blue"), levels.T, strict=True))
     header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(points)}"]
-    header += [*(f"property float {axis}" for axis in "xyz"), "end_header\n"]
-    write_atomically(path, "\n".join(header).encode() + points.astype("<f4").tobytes())
+    header += [*(f"property {name}" for name in columns), "end_header\n"]
+    write_atomically(path, "\n".join(header).encode() + np.rec.fromarrays(list(columns.values())).tobytes())
 
 
 def write_samples(folder: Path, clouds: np.ndarray) -> None:

@@ -9,7 +9,7 @@ from common.formats.colmap import find_models, read_colmap
 from common.formats.llff import read_llff
 from common.formats.transforms_json import read_transforms
 
-SOURCE = "your own photos after COLMAP or nerfstudio's ns-process-data, or the scenes at matthewtancik.com/nerf"
+SOURCE = "your own photos or video after `python -m common.poses PHOTOS_OR_VIDEO OUT`, or matthewtancik.com/nerf"
 
 
 def is_capture(folder: Path) -> bool:
@@ -64,6 +64,12 @@ def _find_mask(root: Path, masks: Path, photo: Photo) -> Path | None:
     below = path.relative_to(root).parts if path.is_relative_to(root) else (path.name,)
     places = [masks.joinpath(*below), masks.joinpath(*below[1:]), masks / Path(photo.name).name]
     return find_file([place for place in places if place != masks])
+
+
+def with_silhouettes(photos: list[Photo]) -> list[Photo]:
+    bare = [photo.name for photo in photos if not photo.mask]
+    require(not bare, f"data.masks is silhouette, but {len(bare)} photos have no mask, such as {''.join(bare[:1])}")
+    return [photo._replace(mask_is_silhouette=True) for photo in photos]
 
 
 def split_photos(capture: Capture) -> dict[str, list[Photo]]:

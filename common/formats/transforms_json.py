@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -75,32 +76,35 @@ def _focal(sources: list[dict[str, Any]], axis: str, extent: float) -> float | N
     return None
 
 
+def read_camera(frame: dict[str, Any], top: dict[str, Any], width_height: Sequence[float]) -> tuple:
+    """The arguments of `make_camera`, after the name. `width_height` is for a file that states no size."""
+    frame, top = ({key: value for key, value in part.items() if value is not None} for part in (frame, top))
+    keys = top | frame
+    lens = next((key for key in OTHER_LENSES if keys.get(key)), keys.get("camera_model", "").strip() or "PINHOLE")
+    require(lens.upper() in PINHOLES, f"{lens} cameras are not supported; undistort the photos to pinholes first")
+    width, height = float(keys.get("w", width_height[0])), float(keys.get("h", width_height[1]))
+    fx, fy = _focal([frame, top], "x", width), _focal([frame, top], "y", height)
+    require(fx is not None or fy is not None, "it has no focal length: x_fov, fl_x or camera_angle_x")
+    focal: list[Any] = [fy if fx is None else fx, fx if fy is None else fy]
+    pinhole = [*focal, float(keys.get("cx", width / 2)), float(keys.get("cy", height / 2))]
+    terms = dict.fromkeys(("k1", "k2", "k3", "k4", "p1", "p2"), 0.0)
+    for source in (top, frame):
+        terms |= {key: source[key] for key in terms if key in source}
+        if "distortion_params" in source:
+            terms = dict(zip(terms, source["distortion_params"], strict=True))
+    matrix = np.array(frame["transform_matrix"], float)
+    require(matrix.shape in ((4, 4), (3, 4)), "its transform_matrix is not 4x4 or 3x4")
+    pose = matrix[:3] * [1, -1, -1, 1]  # from OpenGL's axes
+    return pose, (width, height), pinhole, [float(term) for term in terms.values()]
+
+
 def _photo(root: Path, name: str, path: Path, frame: dict[str, Any], top: dict[str, Any]) -> Photo:
     with reading(f"frame {name}"):
-        frame, top = ({key: value for key, value in part.items() if value is not None} for part in (frame, top))
-        keys = top | frame
-        lens = next((key for key in OTHER_LENSES if keys.get(key)), keys.get("camera_model", "").strip() or "PINHOLE")
-        require(lens.upper() in PINHOLES, f"{lens} cameras are not supported; undistort the photos to pinholes first")
-        listed_folder = Path(name).parent
-        zoom = reduction(path.parent) / reduction(listed_folder)
-        listed_width, listed_height = np.multiply(stored_width_height(path), zoom)
-        width, height = float(keys.get("w", listed_width)), float(keys.get("h", listed_height))
-        fx, fy = _focal([frame, top], "x", width), _focal([frame, top], "y", height)
-        require(fx is not None or fy is not None, "it has no focal length: x_fov, fl_x or camera_angle_x")
-        focal: list[Any] = [fy if fx is None else fx, fx if fy is None else fy]
-        pinhole = [*focal, float(keys.get("cx", width / 2)), float(keys.get("cy", height / 2))]
-        terms = dict.fromkeys(("k1", "k2", "k3", "k4", "p1", "p2"), 0.0)
-        for source in (top, frame):
-            terms |= {key: source[key] for key in terms if key in source}
-            if "distortion_params" in source:
-                terms = dict(zip(terms, source["distortion_params"], strict=True))
-        distortion = [float(term) for term in terms.values()]
-        matrix = np.array(frame["transform_matrix"], float)
-        require(matrix.shape in ((4, 4), (3, 4)), "its transform_matrix is not 4x4 or 3x4")
+        zoom = reduction(path.parent) / reduction(Path(name).parent)
+        camera = read_camera(frame, top, [zoom * side for side in stored_width_height(path)])
         mask = None
         if frame.get("mask_path"):
             mask = find_file(candidates(root, frame["mask_path"], largest(root, "masks")))
             mask = mask or find_file(candidates(root, "../" + frame["mask_path"], largest(root, "masks")))  # any tail
             require(mask, f"its mask {frame['mask_path']} does not exist")
-    pose = matrix[:3] * [1, -1, -1, 1]  # from OpenGL's axes
-    return make_photo(name, path, pose, (width, height), pinhole, distortion)._replace(mask=mask)
+    return make_photo(name, path, *camera)._replace(mask=mask)

@@ -11,7 +11,7 @@ FASTEST = 0.015  # radians a frame
 FRAMES_A_CAMERA = 4  # at least, so that inputs have time to fade
 
 
-def _angles(poses: np.ndarray, others: np.ndarray, depth: float) -> np.ndarray:
+def angles(poses: np.ndarray, others: np.ndarray, depth: float) -> np.ndarray:
     moves = np.linalg.norm(poses[..., 3] - others[..., 3], axis=-1) / depth
     turns = np.linalg.norm(poses[..., :3] - others[..., :3], axis=(-2, -1)) / np.sqrt(2)
     return np.hypot(moves, turns).round(7)  # so that rounding errors do not decide ties
@@ -21,7 +21,7 @@ def thin_out(poses: np.ndarray, depth: float, least: int) -> list[int]:
     """The cameras that crowd no earlier one, or `least` of them all if those are fewer."""
     kept = [0]
     for index in range(1, len(poses)):
-        if _angles(poses[kept], poses[index], depth).min() > CROWDED:
+        if angles(poses[kept], poses[index], depth).min() > CROWDED:
             kept.append(index)
     if len(kept) < least:
         kept = np.unique(np.linspace(0, len(poses) - 1, least).round()).astype(int).tolist()
@@ -32,11 +32,11 @@ def _chain(poses: np.ndarray, depth: float) -> np.ndarray:
     """The poses, going each time to the nearest unvisited one, as far as that goes without a jump."""
     order = [0]
     for _ in poses[1:]:
-        angles = _angles(poses, poses[order[-1]], depth)
-        angles[(order[-1] + 1) % len(poses)] /= 2  # the next photo is probably where the photographer went
-        angles[order] = np.inf
-        order.append(int(angles.argmin()))
-    steps = _angles(poses[order[1:]], poses[order[:-1]], depth)
+        gaps = angles(poses, poses[order[-1]], depth)
+        gaps[(order[-1] + 1) % len(poses)] /= 2  # the next photo is probably where the photographer went
+        gaps[order] = np.inf
+        order.append(int(gaps.argmin()))
+    steps = angles(poses[order[1:]], poses[order[:-1]], depth)
     usual = max(np.median(steps[steps >= min(CROWDED, steps.max())]), CROWDED)
     runs = np.split(poses[order], np.flatnonzero(steps > JUMP * usual) + 1)
     return max(runs, key=len)
@@ -58,7 +58,7 @@ def tour(poses: np.ndarray, depth: float, frames: int) -> np.ndarray:
     chain = chain[first : len(chain) - first]
     places = np.linspace(0, len(chain) - 1, 16 * len(chain))
     dense = _smoothed(chain, places)
-    travelled = np.r_[0, _angles(dense[1:], dense[:-1], depth).cumsum()]
+    travelled = np.r_[0, angles(dense[1:], dense[:-1], depth).cumsum()]
     length = min(travelled[-1], FASTEST * frames)
     wanted = (travelled[-1] - length) / 2 + np.linspace(0, length, frames)
     return _smoothed(chain, np.interp(wanted, travelled, places))

@@ -147,7 +147,7 @@ def warn_of_strays(views: Views) -> None:
         warn(f"{problem}; if their poses are wrong, remove these photos")
 
 
-def _without_strays(views: Views) -> Views:
+def without_strays(views: Views) -> Views:
     is_stray = strays(views)
     if not is_stray.any():
         return views
@@ -186,7 +186,7 @@ def _frustum(views: Views, frame: Tensor, near: float, pixel: float) -> Space | 
 
 
 def fit_space(photos: Photos, points: np.ndarray | None) -> Space:
-    views = _without_strays(photos)
+    views = without_strays(photos)
     poses = world_to_camera(views)
     depths = _depths(views, points)
     focal = float(np.median(views.pinholes[:, :2]))
@@ -228,7 +228,7 @@ def fit_space(photos: Photos, points: np.ndarray | None) -> Space:
 
 def film_views(views: Views, space: Space, downscale: float, frames: int = 48) -> Views:
     """Cameras, at most 640 pixels wide, on a spiral if the capture is forward-facing and else on an orbit."""
-    views = _without_strays(views)
+    views = without_strays(views)
     poses = world_to_camera(views)
     if space.kind == "frustum":
         path = camera_paths.spiral(poses, 2 * space.near * space.unit(), frames)

@@ -243,11 +243,11 @@ def test_the_demo_scene_is_learnt_and_filmed(tmp_path):
         "training.validate_every=0",
         "training.visualize_every=0",
     )
-    scores = job.scores("--full-scale", "--render")
+    scores = job.scores("--full-scale", "--render", "data.film_frames=5")
     assert scores["psnr"] > scores["psnr_mean_colour"] + 5 and scores["ssim"] > 0.7
     names = sorted(path.name for path in (job.folder / "render").iterdir())
-    assert names == [*(f"{i:03d}_{8 * i:04d}.png" for i in range(5)), "path.gif"]
-    assert Image.open(job.folder / "render/path.gif").n_frames == 48
+    views = [f"{i:03d}_{8 * i:04d}{ending}" for i in range(5) for ending in (".png", "_depth.npy")]
+    assert names == [*views, "film_5_frames_16x16.mp4"]
 
 
 def test_an_empty_field_is_exactly_right_on_clear_photos_in_any_space():

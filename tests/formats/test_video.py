@@ -1,0 +1,52 @@
+import av
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from common.core.errors import UserError
+from common.formats.video import read_video, shift_between
+
+WALL = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(96, 400, 3)), (4, 4, 0))
+WALL = (128 + 45 * WALL / WALL.std()).clip(0, 255).astype(np.uint8)
+
+
+def write_video(path, frames, rotation=0):
+    with av.open(path, "w") as video:
+        stream = video.add_stream("libx264", rate=30, options={"crf": "12"})
+        stream.height, stream.width = frames[0].shape[:2]
+        stream.set_display_rotation(rotation)
+        for frame in frames:
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")))
+        video.mux(stream.encode())
+    return path
+
+
+def test_a_shift_is_measured_in_pixels_whatever_the_exposure():
+    grey = WALL[..., 0].astype(float)
+    assert shift_between(grey[:, :96], 0.5 * grey[:, 2:98] + 9) == pytest.approx(2, rel=0.15)
+    assert shift_between(grey, 0.5 * grey + 9) < 0.2
+
+
+def test_sharp_frames_are_kept_and_a_pause_adds_none(tmp_path):
+    places = [*range(60), *[60] * 40, *range(61, 120)]
+    frames = [WALL[:, place : place + 128] for place in places]
+    frames = [frame if i % 3 == 0 else ndimage.uniform_filter1d(frame, 7, axis=1) for i, frame in enumerate(frames)]
+    path = write_video(tmp_path / "walk.mp4", frames)
+    numbers = [number for number, _ in read_video(path, most=100)]
+    assert 12 <= len(numbers) <= 30 and all(number % 3 == 0 for number in numbers[:-1])
+    assert np.diff([places[number] for number in numbers]).min() >= 3
+    assert len(list(read_video(path, most=5))) == 5
+
+
+@pytest.mark.parametrize("quarters", range(4))
+def test_a_phones_rotation_is_obeyed(tmp_path, quarters):
+    upright = WALL[:, :128]
+    path = write_video(tmp_path / "turned.mp4", [np.rot90(upright, -quarters)], rotation=90 * quarters)
+    ((_, frame),) = read_video(path, most=5)
+    assert np.abs(np.asarray(frame) - upright.astype(int)).mean() < 6
+
+
+def test_a_file_that_is_no_video_is_named(tmp_path):
+    (tmp_path / "cut.mp4").write_bytes(write_video(tmp_path / "whole.mp4", [WALL]).read_bytes()[:300])
+    with pytest.raises(UserError, match=r"cut\.mp4"):
+        list(read_video(tmp_path / "cut.mp4", most=5))

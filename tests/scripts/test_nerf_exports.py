@@ -1,0 +1,208 @@
+"""What train_nerf.py takes from masks, and gives as depths, films and meshes."""
+
+import json
+import math
+import shutil
+
+import av
+import numpy as np
+import pytest
+import torch
+import trimesh
+from PIL import Image
+from scipy.spatial.transform import Rotation
+
+import train_nerf as nerf
+from common.core.config import load_config
+from common.core.errors import UserError
+from common.core.order import random_for
+from common.data.demo_scenes import _hit, demo_capture, make_world
+from common.data.photos import Views
+from common.formats.camera_path import out_of_viewer, read_path
+from common.formats.images import srgb_to_linear
+from common.geometry.cameras import invert, look_at
+from common.methods import filming
+from common.methods.spaces import fit_space
+from tests.benchmarks.nerf_mesh import distances_to_truth
+from tests.jobs import FIXTURES, ROOT, Job
+from tests.scripts.test_nerf_model import tiny
+
+SIDE = 32
+OPENGL = np.array([1, -1, -1, 1])
+SHORT = ["data.format=auto", "model.resolution=48", "training.max_it=150", "training.decay_it=200"]
+SHORT += ["training.batch_size=1024", "training.refine_at=[40,80]", "training.print_every=0"]
+SHORT += ["training.validate_every=0", "training.visualize_every=0", "training.checkpoint_every=0"]
+
+
+def lengths_to_solids(photo):
+    origins, directions = Views([photo]).rays(np.arange(SIDE**2))
+    solids = make_world(random_for("demo world", "capture", 0)).solids
+    lengths = np.min([_hit(solid, origins.T, directions.T) for solid in solids], 0)
+    return (lengths * (directions @ photo.camera_to_world[:, 2])).reshape(SIDE, SIDE)
+
+
+@pytest.fixture(scope="module")
+def scene(tmp_path_factory):
+    """The built-in solids, each time before another background, with their silhouettes in masks/."""
+    root = tmp_path_factory.mktemp("scene")
+    (root / "images").mkdir()
+    (root / "masks").mkdir()
+    frames = []
+    for photo in demo_capture(33, SIDE).photos:
+        is_solid = np.isfinite(lengths_to_solids(photo))
+        background = random_for(photo.name).integers(0, 256, 3, np.uint8)
+        Image.fromarray(np.where(is_solid[..., None], photo.source, background)).save(root / f"images/{photo.name}.png")
+        Image.fromarray(is_solid).save(root / f"masks/{photo.name}.png")
+        matrix = photo.camera_to_world * OPENGL
+        frames.append({"file_path": f"images/{photo.name}.png", "transform_matrix": matrix.tolist()})
+    (root / "transforms.json").write_text(json.dumps({"fl_x": 1.2 * SIDE, "frames": frames}))
+    return root
+
+
+@pytest.fixture(scope="module")
+def trained(scene, tmp_path_factory):
+    job = Job("nerf", tmp_path_factory.mktemp("trained") / "run")
+    assert "mean colour" not in job.run(scene, *SHORT, "data.masks=silhouette").stderr
+    job.run(scene, *SHORT, "data.masks=silhouette", "--render", "data.film_frames=0")
+    return job
+
+
+def frames_of(path):
+    with av.open(path) as film:
+        return np.array([frame.to_ndarray(format="rgb24") for frame in film.decode(video=0)]).astype(int)
+
+
+def nerfstudio_path(poses, **more):
+    matrices = [np.r_[pose * OPENGL, [[0, 0, 0, 1]]].flatten().tolist() for pose in poses]
+    cameras = [{"camera_to_world": matrix, "fov": math.degrees(2 * math.atan(1 / 2.4))} for matrix in matrices]
+    return json.dumps({"render_height": SIDE, "render_width": SIDE, "fps": 24, "camera_path": cameras} | more)
+
+
+def test_silhouettes_shape_the_object_and_depths_are_in_the_scenes_units(trained):
+    scores = trained.rows("val")[-1]
+    assert scores["psnr"] > scores["psnr_mean_colour"] + 8
+    depth = np.load(trained.folder / "render/001_0008_depth.npy")
+    truth = lengths_to_solids(demo_capture(33, SIDE).photos[8])
+    assert ((depth > 0) == np.isfinite(truth)).mean() > 0.95
+    assert np.median(np.abs(depth - truth)[depth > 0]) < 0.5  # two pixels' width there
+    assert not list(trained.folder.glob("render/*.mp4"))
+
+
+def test_depth_in_a_uniform_fog_is_where_half_the_light_is_spent():
+    config, model, photos = tiny("box", "model.samples_per_cell=32", "model.min_weight=0")
+    density = 4  # in local units
+    model.grid.table.data[:, 0] = math.log(density / nerf.FIRST_DENSITY) / nerf.DENSITY_GAIN
+    origins, directions = photos.rays(photos.pixels_of(0))
+    starts, ways = model.space.localise(torch.from_numpy(origins), torch.from_numpy(directions))
+    enter = ((model.grid.box[..., None] - starts) / ways).amin(0).amax(0).numpy()
+    expected = (enter + math.log(2) / density) * model.space.unit() * (directions @ photos.poses[0, :, 2])
+    depth = nerf.render_depth(model, photos, 0, config).depth.flatten().numpy()
+    assert (depth > 0).mean() > 0.8
+    np.testing.assert_allclose(depth[depth > 0], expected[depth > 0], atol=0.04)
+
+
+def test_silhouettes_are_suggested_and_need_a_mask_each(scene, tmp_path, capsys):
+    def open_photos(path, *words):
+        nerf.open_photos(load_config(nerf.Config, ROOT / "configs/nerf_cpu.yaml", words, str(path)).data, "val")
+        return capsys.readouterr().err
+
+    assert "add data.masks=silhouette" in open_photos(scene)
+    assert "silhouette" not in open_photos(scene, "data.masks=silhouette")
+    copy = shutil.copytree(scene, tmp_path / "copy")
+    for mask in copy.glob("masks/*"):
+        Image.fromarray(~np.asarray(Image.open(mask))).save(mask)
+    assert "silhouette" not in open_photos(copy)  # as masks of passers-by are
+    (copy / "masks/0003.png").unlink()
+    with pytest.raises(UserError, match=r"1 photos have no mask, such as images/0003\.png"):
+        open_photos(copy, "data.masks=silhouette")
+
+
+@pytest.mark.slow
+def test_a_run_that_ends_in_fog_says_so(scene, tmp_path):
+    bare = shutil.copytree(scene, tmp_path / "bare", ignore=shutil.ignore_patterns("masks"))
+    warnings = Job("nerf", tmp_path / "run").run(bare, "data.format=auto").stderr
+    assert "above the mean colour" in warnings and "data.masks=silhouette" in warnings
+
+
+def test_the_checkpoint_alone_gives_a_held_out_view_again_and_a_mesh(trained, tmp_path):
+    path = tmp_path / "camera_path.json"
+    path.write_text(nerfstudio_path([demo_capture(33, SIDE).photos[8].camera_to_world] * 3))
+    job = Job("nerf", tmp_path / "run")
+    job.run(*SHORT, "--checkpoint", trained.folder / "model.pt", "--path", path, "--export")
+
+    frames = frames_of(job.folder / "render/camera_path_3_frames_32x32.mp4")
+    same, other = (np.asarray(Image.open(trained.folder / f"render/{name}.png")) for name in ("001_0008", "000_0000"))
+    assert len(frames) == 3 and np.abs(frames - same).mean() < 0.2 * np.abs(frames - other).mean()
+
+    mesh = trimesh.load(job.folder / "export/mesh.glb", force="mesh", process=False)
+    cloud = trimesh.load(job.folder / "export/points.ply", process=False)
+    np.testing.assert_allclose(mesh.vertices, cloud.vertices, atol=1e-5)
+    np.testing.assert_allclose(mesh.visual.vertex_colors / 255, srgb_to_linear(cloud.colors / 255), atol=0.01)
+    assert np.median(distances_to_truth(mesh.vertices)) < 0.26
+
+
+@pytest.mark.slow
+def test_a_released_checkpoint_asks_for_its_photos(tmp_path):
+    job = Job("nerf", tmp_path / "run", config=FIXTURES / "format_1/nerf/config.yaml")
+    words = "--checkpoint", FIXTURES / "format_1/nerf/model.pt", "--export", "data.format=auto"
+    assert "name its scene's folder" in job.refusal(*words)
+
+
+def test_both_kinds_of_path_give_the_captures_cameras(scene, tmp_path):
+    photos = demo_capture(33, SIDE).photos
+    (tmp_path / "path.json").write_text(nerfstudio_path([photo.camera_to_world for photo in photos]), "utf-8-sig")
+    pixels = np.arange(0, 33 * SIDE**2, 97)
+    for file, rate in ((tmp_path / "path.json", 24), (scene / "transforms.json", None)):
+        path = read_path(file, (SIDE, SIDE))
+        np.testing.assert_allclose(Views(path.cameras).rays(pixels), Views(photos).rays(pixels), atol=1e-9)
+        assert path.frames_a_second == rate
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"camera_type": "fisheye"}, "fisheye"),
+        ({"camera_path": []}, "no cameras"),
+        ({"camera_path": [{"fov": 50}]}, "frame 0.*camera_to_world"),
+        ({"render_width": 0}, "positive"),
+        ({"fps": 0}, "fps"),
+    ],
+)
+def test_a_faulty_path_is_named(tmp_path, change, message):
+    (tmp_path / "path.json").write_text(nerfstudio_path([np.eye(4)[:3]], **change))
+    with pytest.raises(UserError, match=rf"path\.json.*{message}"):
+        read_path(tmp_path / "path.json", (8, 8))
+
+
+def test_a_path_from_the_viewers_frame_is_noticed_and_undone(tmp_path, capsys):
+    views = Views(demo_capture(9, 4).photos)
+    up = -views.poses[:, :, 1].mean(0)
+    axis = np.cross(up, [0, 0, 1])
+    turn = Rotation.from_rotvec(axis / np.linalg.norm(axis) * np.arctan2(np.linalg.norm(axis), up[2])).as_matrix()
+    seen = turn @ views.poses
+    seen[:, :, 3] -= seen[:, :, 3].mean(0)
+    seen[:, :, 3] /= np.abs(seen[:, :, 3]).max()
+    np.testing.assert_allclose(out_of_viewer(seen, views.poses), views.poses, atol=1e-9)
+    for poses, warns in ((seen, True), (views.poses, False)):
+        (tmp_path / "path.json").write_text(nerfstudio_path(poses))
+        filming.film_from_file(tmp_path / "path.json", views, views.poses, None, is_in_viewer=False)
+        assert ("data.path_frame=viewer" in capsys.readouterr().err) == warns
+
+
+def test_a_film_of_any_size_keeps_the_view_and_square_pixels(tmp_path):
+    config, model, photos = tiny("ball", "data.film_frames=3", "data.film_size=[9,21]")
+    film = filming.automatic_film(photos, model.space, 3, (9, 21))
+    assert film.pinholes[0] == pytest.approx([1.2 * 9, 1.2 * 9, 10.5, 4.5])
+    nerf.export_renders(model, photos, None, config, None, tmp_path)
+    assert frames_of(tmp_path / "film_3_frames_21x9.mp4").shape == (3, 10, 22, 3)
+
+
+def test_the_automatic_path_stays_among_cameras_that_climb():
+    angles = torch.linspace(0, 2, 30, dtype=torch.float64)
+    positions = 8 * torch.stack([angles.cos(), angles.sin(), angles / 2], 1)
+    poses = invert(look_at(positions, torch.zeros(3).double(), torch.tensor([0, 0, 1]).double()))[:, :3].numpy()
+    photo = demo_capture(1, 4).photos[0]
+    photos = nerf.Photos([photo._replace(camera_to_world=pose) for pose in poses])
+    film = filming.automatic_film(photos, fit_space(photos, None), 60, None)
+    gaps = np.linalg.norm(film.poses[:, None, :, 3] - poses[:, :, 3], axis=-1).min(1)
+    assert gaps.max() < 0.5 and np.ptp(film.poses[:, :, 3], axis=0).max() > 3
