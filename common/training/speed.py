@@ -4,6 +4,7 @@ import json
 import math
 import resource
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -76,7 +77,8 @@ def _uncounted_operators() -> dict[Any, Callable]:
 def count_flops(run_step: RunStep) -> int:
     """Those of products, convolutions and attention, in one uncompiled step of this rank."""
     counter = flop_counter.FlopCounterMode(display=False, custom_mapping=_uncounted_operators())
-    with torch.compiler.set_stance("force_eager"), counter:
+    with torch.compiler.set_stance("force_eager"), counter, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*global hooks")  # the counter's own, around a compiled model
         run_step(lambda phase: None)
     return counter.get_total_flops()
 
