@@ -66,6 +66,7 @@ def test_two_ranks_train_like_one_and_stop_together(finished, job):
     assert job.checkpoint()["it"] == len(rows) + 1
 
 
+@pytest.mark.slow
 def test_a_second_job_is_refused_until_the_first_is_dead(job):
     process = job.start(*FOREVER)
     job.wait_until_training(process, steps=5)
@@ -129,7 +130,6 @@ def test_speed_test_reports_and_trains_nothing(job):
     assert 0 < figures["share_of_matrix_rate"] == pytest.approx(achieved / figures["matrix_gflop_per_s"], rel=0.01)
 
 
-@pytest.mark.every_script
 def test_a_profile_has_the_phases_as_ranges_and_names_ten_operators(job):
     lines = job.run("--speed_test", "--profile").stdout.splitlines()
     assert len([line for line in lines if re.search(r" ms +\d+% +\d+ x \S", line)]) == 10
@@ -162,6 +162,7 @@ def test_three_ranks_resume_on_the_same_bits(job, tmp_path):
     assert_same_bits(job.checkpoint(), unbroken.checkpoint())
 
 
+@pytest.mark.slow
 def test_a_score_on_few_items_does_not_bar_later_ones(job):
     job.run("--exit-after", 1, "--max-eval", 1)
     best = job.checkpoint("model_best.pt")

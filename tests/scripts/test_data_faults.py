@@ -28,7 +28,7 @@ def damage_last_record(shard):
     shard.write_bytes(shard.read_bytes()[:-4] + bytes(4))
 
 
-@pytest.mark.parametrize("ranks", [0, 2])
+@pytest.mark.parametrize("ranks", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_damaged_record_saves_the_run_which_can_then_skip_it(tmp_path, ranks):
     job, data = Job("srt", tmp_path / "run"), write_msn(tmp_path / "data", train=(9, 9))
     damage_last_record(shard := next(data.glob("*train*00001-of*")))
@@ -94,6 +94,7 @@ dist.broadcast_object_list = broadcast
 """
 
 
+@pytest.mark.slow
 def test_a_resume_sends_no_tensor_in_a_pickle(tmp_path):
     job, wide = Job("srt", tmp_path / "run"), ("model.args.render_dim=512", *RARELY, "--max-eval", 1)
     job.run(*wide, "--exit-after", 1)
@@ -101,6 +102,7 @@ def test_a_resume_sends_no_tensor_in_a_pickle(tmp_path):
     assert 0 < max(map(int, sizes)) < len(pickle.dumps(job.checkpoint())) / 20
 
 
+@pytest.mark.slow
 def test_a_preview_replaces_no_full_size_picture(tmp_path):
     job = Job("nerf", tmp_path / "run")
     job.run("--exit-after", 1, "--max-eval", 1)
@@ -111,6 +113,7 @@ def test_a_preview_replaces_no_full_size_picture(tmp_path):
     assert before.items() < after.items() and Image.open(job.folder / "render/000_0000_5x5.png").size == (5, 5)
 
 
+@pytest.mark.slow
 def test_samples_inside_the_data_do_not_become_data(tmp_path):
     words = write_data("prior", tmp_path / "data")
     job = Job("prior", tmp_path / "data/run")

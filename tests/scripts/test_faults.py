@@ -16,10 +16,10 @@ from tests.scene_files import write_msn
 OTHER_MODEL = {"srt": "model.args.render_dim", "nerf": "model.hidden", "vae": "model.blocks"}
 
 ENDLESS = """
-def endless(*arguments, whole={function}, share=ranks.my_share):
+def endless(*arguments, whole={function}, share=ranks.my_share, **options):
     ranks.my_share = lambda items: list(share(items)) * 100_000
     Path("begun").touch()
-    return whole(*arguments)
+    return whole(*arguments, **options)
 {function} = endless
 """
 
@@ -143,7 +143,7 @@ def test_a_copy_under_a_new_name_trains_on_its_own_loss(finished, job, tmp_path)
 
 
 def test_a_later_ctrl_c_leaves_a_stuck_job_and_a_repeated_one_does_not(tmp_path):
-    stuck = "def evaluate(*_):\n    Path('begun').touch()\n    time.sleep(600)"
+    stuck = "def evaluate(*_, **__):\n    Path('begun').touch()\n    time.sleep(600)"
     job = Job("srt", tmp_path / "run").altered(stuck)
     process = job.start()
     wait_for((tmp_path / "begun").exists, process)

@@ -233,6 +233,7 @@ def test_each_epoch_holds_every_pixel_once(total):
     assert spread_items(10**12 * total + total // 2, total, 0, total).tolist() == stream[total // 2 :][:total].tolist()
 
 
+@pytest.mark.slow
 def test_the_demo_scene_is_learnt_and_filmed(tmp_path):
     job = Job("nerf", tmp_path / "run")
     job.run(

@@ -90,6 +90,7 @@ def test_mistakes_are_named(tmp_path, vae, overrides, message):
         tiny(tmp_path, *overrides, vae=vae)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_vae(tmp_path):
     job, file = Job("prior_primitives", tmp_path / "run"), shutil.copy(VAE, tmp_path / "vae.pt")
     words = (f"model.vae_checkpoint={file}", "model.prior.condition=class", "training.validate_every=0")

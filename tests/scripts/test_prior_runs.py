@@ -27,6 +27,7 @@ def part(checkpoint, *names):
     return {key: weight for key, weight in checkpoint["model"].items() if key.startswith(names)}
 
 
+@pytest.mark.slow
 def test_a_run_resumes_at_the_join_and_after_it_and_the_best_starts_anew(unbroken, job):
     job.run("--exit-after", 8)
     assert "1nna" not in job.checkpoint("model_best.pt")["scores"]

@@ -48,7 +48,7 @@ def test_two_ranks_and_micro_batches_compute_the_gradients_of_one(finished, job)
     assert torch.equal(found[1], found[2]) and (found[1] - found[0]).norm() < 1e-4 * found[0].norm()
 
 
-@pytest.mark.parametrize("ranks, items", [(2, 3), (3, 2)])
+@pytest.mark.parametrize("ranks, items", [(2, 3), pytest.param(3, 2, marks=pytest.mark.slow)])
 def test_scores_do_not_depend_on_the_ranks(finished, ranks, items):
     assert untimed(finished.scores("--max-eval", items, ranks=ranks)) == untimed(finished.scores("--max-eval", items))
 
@@ -65,6 +65,7 @@ def test_a_batch_that_does_not_divide_is_refused(job):
     assert result.returncode and "error: training.batch_size is 7, which does not divide among 2" in result.stderr
 
 
+@pytest.mark.slow
 def test_two_nodes_train_together_until_one_dies_and_only_the_first_writes(job, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         cluster = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]

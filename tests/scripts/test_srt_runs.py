@@ -25,6 +25,7 @@ def test_the_fast_model_learns_and_films_unseen_scenes(tmp_path):
     assert [len({frame.tobytes() for frame in ImageSequence.Iterator(film)}) for film in films] == [36, 36]
 
 
+@pytest.mark.slow
 def test_moved_data_resumes_and_other_data_or_another_model_does_not(tmp_path):
     job, data = Job("srt", tmp_path / "run"), write_msn(tmp_path / "data", train=(3, 2, 2))
     late = next(data.glob("*train*00002-of*")).rename(tmp_path / "late")
@@ -47,6 +48,7 @@ def test_a_corrupt_record_met_by_a_worker_is_one_line(tmp_path):
     assert f"{shard}: record 1: its data is corrupt" in message
 
 
+@pytest.mark.slow
 def test_one_shard_feeds_two_ranks_even_before_validation_data_has_arrived(tmp_path):
     job, data = Job("srt", tmp_path / "run"), write_msn(tmp_path / "data", train=(3,))
     next(data.glob("*val*")).unlink()
@@ -54,6 +56,7 @@ def test_one_shard_feeds_two_ranks_even_before_validation_data_has_arrived(tmp_p
     assert job.checkpoint()["it"] == 12
 
 
+@pytest.mark.slow
 def test_a_video_is_filmed_between_its_inputs(tmp_path):
     job, words = Job("srt", tmp_path / "run"), (write_re10k(tmp_path / "data"), "data.dataset=re10k")
     job.run(*words, "--exit-after", 2)
@@ -76,6 +79,7 @@ def test_a_gta_run_is_evaluated_from_its_own_files(tmp_path):
     assert scores["mse"] == pytest.approx((targets / 255 - colour).square().mean().item(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_resume_obeys_new_optimizer_settings_or_refuses_them(tmp_path):
     job = Job("srt", tmp_path / "run")
     job.run("--exit-after", 1)

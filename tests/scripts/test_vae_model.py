@@ -145,6 +145,7 @@ def test_training_lowers_the_loss_and_micro_batches_change_nothing(overrides):
     assert ends[0] == pytest.approx(ends[1], rel=1e-2)
 
 
+@pytest.mark.slow
 def test_a_folder_is_prepared_trained_on_and_exported_in_place(tmp_path):
     job, data = Job("vae", tmp_path / "run"), (tmp_path / "data", "data.dataset=meshes", "data.num_prims=64")
     write_boxes(tmp_path / "data", [0])
