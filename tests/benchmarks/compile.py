@@ -1,6 +1,8 @@
-"""What `training.compile` gains on a CPU, and how long Inductor takes from an empty cache. It needs a C++ compiler.
+"""What `training.compile` gains on the demos, on a CPU, and how long Inductor takes from an empty cache.
 
-python -m tests.benchmarks.compile [NAME ...]
+It needs a C++ compiler.
+
+python -m tests.benchmarks.compile [srt] [nerf] [vae] [prior]
 """
 
 import json
@@ -11,22 +13,13 @@ from pathlib import Path
 
 from common.core.cpu import cores
 from tests.benchmarks.gpu import ON_ONE_BATCH
-from tests.jobs import ROOT, Job
+from tests.jobs import ROOT, SCRIPTS, Job
 
-CASES = {  # name: script, words
-    "msn": ("srt", ["data.dataset=demo", "training.batch_size=1", "training.speed_test_steps=4"]),
-    "srt_demo": ("srt", []),
-    "nerf_demo": ("nerf", []),
-    "vae_demo": ("vae", []),
-    "prior_demo": ("prior", []),
-}
-
-for name in sys.argv[1:] or CASES:
-    script, words = CASES[name]
+for name in sys.argv[1:] or SCRIPTS:
     with tempfile.TemporaryDirectory() as scratch:
-        job = Job(script, Path(scratch, "run"), config=ROOT / f"configs/{name}.yaml").altered(ON_ONE_BATCH)
+        job = Job(name, Path(scratch, "run"), config=ROOT / f"configs/{name}_demo.yaml").altered(ON_ONE_BATCH)
         environment = {"OMP_NUM_THREADS": str(cores()), "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor"}
-        words = ["training.num_workers=0", "training.speed_test_steps=40", *words, "--speed_test"]
+        words = ["training.num_workers=0", "training.speed_test_steps=40", "--speed_test"]
         steps, seconds = [], []
         for compiled in (False, True):
             began = time.perf_counter()
