@@ -179,8 +179,8 @@ def find_poses(images: Path, scratch: Path, all_pairs: bool) -> Any:
     require(not only_turned(database), ONLY_TURNED)
     model = reconstruct(database, links, len(paths))
     placed = model.num_reg_images() if model else 0
-    is_enough = placed >= max(LEAST_PHOTOS, len(paths) / 4)
-    require(is_enough, f"only {placed} of {len(paths)} photos could be placed; {ADVICE}")
+    needed = max(LEAST_PHOTOS, len(paths) / 4)
+    require(placed >= needed, f"only {placed} of {len(paths)} photos could be placed; {ADVICE}")
     for image in model.images.values():
         image.name = numbered[image.name].name
     return model

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from common.core.errors import require
 from common.core.ranks import warn
 from common.data.photos import Views
 from common.evaluation.films import FRAMES_A_SECOND
@@ -13,6 +14,7 @@ from common.geometry import tours
 from common.methods.spaces import Space, film_views, without_strays
 
 STRAYING = 2  # a spiral or an orbit may leave the photos by so many of the usual gaps between them
+LONGEST_SIDE = 8192  # pixels; players stop there
 LOOKS_AT = np.cos(np.radians(20))
 
 
@@ -50,6 +52,7 @@ def with_size(camera: Photo, height: int, width: int) -> Photo:
 
 
 def _film(cameras: list[Photo], size: tuple[int, int], has_alpha: bool) -> Views:
+    require(max(size) <= LONGEST_SIDE, f"a film may be {LONGEST_SIDE} pixels a side; set data.film_size")
     film = Views([with_size(camera, *size) for camera in cameras])
     film.has_alpha = has_alpha
     return film

@@ -31,17 +31,17 @@ def distances_to_truth(points):
 
 
 def shown_points(views=64):
-    """Where the photos' rays end, and after how far."""
+    """Where the photos' rays end."""
     cameras = Views(demo_capture(views, 24).photos)
     origins, directions = cameras.rays(np.arange(cameras.pixel_count))
     to_floor = origins[:, 2] / np.maximum(-directions[:, 2], 1e-3)
     lengths = np.min([to_floor, *(_hit(solid, origins.T, directions.T) for solid in WORLD.solids)], 0)
-    return origins + lengths[:, None] * directions, lengths
+    return origins + lengths[:, None] * directions
 
 
 def measure(mesh, side, views=64):
     pixel = DISTANCE / (FOCAL * side)
-    shown, _ = shown_points(views)
+    shown = shown_points(views)
     gaps = pcu.closest_points_on_mesh(shown, np.array(mesh.vertices), np.array(mesh.faces))[0] / pixel
     by_area, _ = trimesh.sample.sample_surface(mesh, 100_000, seed=0)
     return {

@@ -195,6 +195,8 @@ def test_a_film_of_any_size_keeps_the_view_and_square_pixels(tmp_path):
     assert film.pinholes[0] == pytest.approx([1.2 * 9, 1.2 * 9, 10.5, 4.5])
     nerf.export_renders(model, photos, None, config, None, tmp_path)
     assert frames_of(tmp_path / "film_3_frames_21x9.mp4").shape == (3, 10, 22, 3)
+    with pytest.raises(UserError, match="8192 pixels"):
+        filming.automatic_film(photos, model.space, 3, (9, 100_000))
 
 
 def test_the_automatic_path_stays_among_cameras_that_climb():
