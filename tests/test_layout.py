@@ -10,6 +10,7 @@ from importlib import import_module
 
 import numpy as np
 import pytest
+import torch
 
 import common
 import train_prior
@@ -77,7 +78,7 @@ def test_renamed_arguments_and_fields_answer_to_both_names():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SCRIPTS + MODES)
-def test_a_released_script_trains_to_the_same_bits(tmp_path, name):
+def test_a_released_script_trains_to_the_same_weights(tmp_path, name):
     (tmp_path / "released").mkdir()
     for script in SCRIPTS:
         shown = subprocess.run(["git", "show", f"{RELEASE}:train_{script}.py"], cwd=ROOT, capture_output=True)
@@ -86,6 +87,10 @@ def test_a_released_script_trains_to_the_same_bits(tmp_path, name):
         (tmp_path / f"released/train_{script}.py").write_bytes(shown.stdout)
     ours = Job(name, tmp_path / "ours")
     released = Job(name, tmp_path / "theirs", script=tmp_path / "released" / ours.script.name)
-    ours.run()
-    released.run()
-    assert_same_bits(ours.checkpoint(), released.checkpoint())
+    words = ["data.augment=false"] * (name == "vae")  # the release turns all of a batch's patches alike
+    ours.run(*words)
+    released.run(*words)
+    if name == "srt":  # it adds up a block's gradients in another order
+        torch.testing.assert_close(ours.checkpoint()["model"], released.checkpoint()["model"], rtol=0, atol=1e-5)
+    else:
+        assert_same_bits(ours.checkpoint(), released.checkpoint())
