@@ -78,7 +78,8 @@ def _deaths_unannounced() -> Iterator[None]:
     try:
         yield
     finally:
-        signal.signal(signal.SIGCHLD, handler)
+        if threading.current_thread() is threading.main_thread():  # any thread may collect an abandoned loop
+            signal.signal(signal.SIGCHLD, handler)
 
 
 def _unchanged(item: T) -> T:

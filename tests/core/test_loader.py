@@ -1,6 +1,8 @@
 """Loader workers ignore SIGTERM, so every way out of a loop must end them."""
 
 import multiprocessing
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -43,3 +45,13 @@ def test_workers_default_to_a_ranks_spare_cores(monkeypatch, cores, ranks, worke
     monkeypatch.setattr(cpu, "cores", lambda: cores)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     assert cpu.spare_cores() == workers
+
+
+def test_another_thread_may_end_an_abandoned_loop():
+    handler = signal.getsignal(signal.SIGCHLD)
+    items = prefetch(int, range(3), 0, torch.device("cpu"))
+    assert next(items) == 0
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(items.close).result()
+    signal.signal(signal.SIGCHLD, handler)
+    assert list(items) == []
