@@ -81,7 +81,7 @@ from common.formats.images import srgb_to_linear
 from common.formats.meshes import write_glb
 from common.geometry.voxels import CORNERS, dilate, flat_index, pick, trilinear
 from common.methods import filming, fusion
-from common.methods.spaces import Space, fit_space, warn_of_strays
+from common.methods.spaces import Space, fit_space, scene_points, warn_of_strays
 from common.training import speed
 from common.training.feeding import feed
 from common.training.log import Log, describe_model, json_row
@@ -118,7 +118,7 @@ class ModelConfig:
     resolution: Count = 384  # but the space is never cut into more than resolution^3 cells
     first_resolution: Count = 24  # cells a side in the first grid
     levels: Count = 5  # grids from the first to the finest
-    max_cells: Count = 1_000_000  # a grid stays coarser rather than keep more
+    max_cells: Free[Count] = 1_000_000  # a grid stays coarser rather than keep more
     features: Whole = 8  # channels of the grid that only the specular MLP reads
     hidden: Count = 64  # width of the specular MLP
     samples_per_cell: Free[Positive] = 1.0  # along a ray
@@ -138,12 +138,15 @@ class TrainingConfig:
     refine_at: tuple[Count, ...] = (150, 320, 600, 1100, 2000)  # steps that prune and, if they can, go a level finer
     survey_rays: Count = 1_000_000  # that decide which cells the finest grid keeps; fewer for coarser ones
     keep_weight: Fraction = 0.02  # a cell stays if a sample in it, or in a neighbour, adds this much to some pixel
+    diffuse_steps: Whole = 0  # first updates without the specular colour, which would excuse wrong geometry
+    robust_steps: Whole = 0  # first updates in which errors count by their size, not its square: faint texture too
     density_regularization_weight: Weight = 0.0  # of a Cauchy penalty on each sample's energy
     density_regularization_scale: Positive = 1.0  # the larger, the sooner that penalty flattens
     specular_regularization_weight: Weight = 0.02  # of the same on each ray's specular colour
     specular_regularization_scale: Positive = 1.0
     distortion_weight: Weight = 1e-4  # gathers each ray's weight in one place; in cells, so finer grids feel it more
     nearness_weight: Weight = 4e-3  # keeps what the photos leave open from settling just in front of the cameras
+    recession_weight: Weight = 0.0  # the same at all depths: a surface forms from the front, and so too near
     density_slope_weight: Weight = 3e-4  # smooths the grid at the samples that count most
     colour_slope_weight: Weight = 3e-5  # the same for its colour and features
     grad_clip: Weight = 0.0  # largest gradient norm; 0 turns it off
@@ -194,6 +197,7 @@ class Batch(NamedTuple):
     backgrounds: Tensor  # [R, 3]: a random colour behind each ray, which teaches the field what is solid
     colours: Tensor  # [R, 3]: the photo's, on that background
     usable: Tensor  # [R, 1]: 0 under a mask
+    it: int = sys.maxsize  # the loss differs in the first updates
 
 
 def open_photos(data: DataConfig, split: str) -> tuple[Photos, Photos, Space]:
@@ -215,7 +219,7 @@ def open_photos(data: DataConfig, split: str) -> tuple[Photos, Photos, Space]:
     if train_set.masks_look_like_silhouettes():
         ranks.warn("the masks look like an object's silhouettes; if they are, add data.masks=silhouette")
     warn_of_strays(Views(capture.photos))
-    space = fit_space(train_set, capture.points)
+    space = fit_space(train_set, scene_points(train_set, capture.points))
     sizes = ", ".join(f"{width}x{height}" for width, height in np.unique(train_set.widths_heights, axis=0)[:4])
     counts = ", ".join(f"{len(photos)} {name}" for name, photos in splits.items())
     ranks.say(f"views: {counts}; size {sizes}")
@@ -244,7 +248,7 @@ def make_batch(photos: Photos, config: Config, slots: range, it: int) -> Batch:
     backgrounds = noise[:, 1:]
     colours, alphas, usable = photos.colours(pixels)
     colours = colours + (1 - alphas) * backgrounds
-    return Batch(rays, torch.from_numpy(backgrounds), torch.from_numpy(colours), torch.from_numpy(usable))
+    return Batch(rays, torch.from_numpy(backgrounds), torch.from_numpy(colours), torch.from_numpy(usable), it)
 
 
 # ---- Model -----------------------------------------------------------------------------------------------------------
@@ -561,6 +565,15 @@ class Field(nn.Module):
 # ---- Loss and optimizer ----------------------------------------------------------------------------------------------
 
 
+LEAST_ERROR = 0.005  # about a level of 255, below which the robust error is squared too
+USUAL_ERROR = 0.03  # at which it is as steep as the squared one
+
+
+def robust(squared_errors: Tensor) -> Tensor:
+    """Charbonnier's loss of each ray's errors [R, 3]."""
+    return 2 * USUAL_ERROR * (squared_errors.mean(1, keepdim=True) + LEAST_ERROR**2).sqrt()
+
+
 def cauchy(x: Tensor, scale: float) -> Tensor:
     return torch.log1p(scale * x**2 / 2)
 
@@ -579,8 +592,11 @@ def distortion(weights: Tensor, points: Tensor, ray: Tensor, rays: int) -> Tenso
 def compute_loss(rendered: Rendered, batch: Batch, training: TrainingConfig) -> dict[str, Tensor]:
     """Means over the rays. "loss" is minimised, and every entry is logged."""
     rays = len(batch.colours)
+    if batch.it < training.diffuse_steps:
+        rendered = rendered._replace(specular=0 * rendered.specular)  # DDP still waits for the MLP's gradients
     errors = (rendered.on(batch.backgrounds) - batch.colours) ** 2
-    losses = {"mse": (batch.usable * errors).mean()}
+    mse = (batch.usable * errors).mean()
+    losses = {"robust": (batch.usable * robust(errors)).mean()} if batch.it < training.robust_steps else {"mse": mse}
     if training.density_regularization_weight:
         penalty = cauchy(rendered.energy, training.density_regularization_scale).sum()
         losses["density_penalty"] = training.density_regularization_weight * penalty / rays
@@ -593,9 +609,11 @@ def compute_loss(rendered: Rendered, batch: Batch, training: TrainingConfig) -> 
     if training.nearness_weight:
         penalty = (rendered.opacity.detach() * rendered.nearness**4).mean()  # so steep that it spares the subject
         losses["nearness"] = training.nearness_weight * penalty
+    if training.recession_weight:
+        losses["recession"] = training.recession_weight * (rendered.opacity.detach() * rendered.nearness).mean()
     losses["density_slope"] = training.density_slope_weight * rendered.slopes[0] / rays
     losses["colour_slope"] = training.colour_slope_weight * rendered.slopes[1:].sum() / rays
-    return {"loss": torch.stack(list(losses.values())).sum()} | losses
+    return {"loss": torch.stack(list(losses.values())).sum(), "mse": mse} | losses
 
 
 def make_optimizer(model: Field, training: TrainingConfig) -> Optimizer:

@@ -1,9 +1,16 @@
 # A radiance field from any capture in about ten minutes on 2 cores. Use data.downscale for photos over 600 pixels.
 model:
   resolution: 384
-  max_cells: 1_000_000
+  max_cells: 1_500_000
 training:
-  batch_size: 4096
-  max_it: 4500
-  decay_it: 4500
-  refine_at: [150, 320, 600, 1100, 2000]
+  batch_size: 8192
+  max_it: 3300
+  lr: 0.12
+  decay_it: 3300
+  decay_rate: 0.04
+  refine_at: [110, 240, 440, 780, 1400]
+  survey_rays: 1_500_000
+  keep_weight: 0.03
+  diffuse_steps: 440
+  robust_steps: 1400
+  nearness_weight: 5e-4

@@ -131,6 +131,11 @@ class PosedCapture:
                 return True
         return False
 
+    def matched_points(self, most_photos: int = 10) -> np.ndarray:
+        """Points [N, 3] on the scene's surfaces, from those of a few photos that agree with their neighbours."""
+        matches = map(self._match, self.pool[evenly_spaced(len(self.pool), most_photos)])
+        return np.concatenate([np.zeros((0, 3)), *(points for points, tried in matches if _agrees(points, tried))])
+
     def _points_at_bounds(self, number: int) -> np.ndarray:
         camera, bounds = self.cameras[number], self.photos[number].bounds
         rows, columns = np.meshgrid(*(np.linspace(0.25, 0.75, 4) * side for side in camera.size))

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from common.core.errors import require
 from common.core.ranks import warn
 from common.data.photos import Photos, Views
+from common.data.posed_capture import PosedCapture
+from common.formats.capture import Capture
 from common.geometry import camera_paths, cameras
 
 KINDS = ("box", "frustum", "ball")
@@ -166,6 +168,13 @@ def _depths(views: Views, points: np.ndarray | None) -> np.ndarray | None:
             if len(seen) >= 20:
                 found.append((float(np.percentile(seen, 1)), float(np.median(seen))))
     return np.array(found) if found else None
+
+
+def scene_points(photos: Photos, stored: np.ndarray | None) -> np.ndarray | None:
+    """For `fit_space`: the files' points or, if the files tell no depths, points that the photos share."""
+    if len(photos) < 2 or photos.has_alpha or _depths(photos, stored) is not None:
+        return stored
+    return PosedCapture("the capture", Capture(without_strays(photos).photos)).matched_points()
 
 
 def _frame(axes: Tensor, centre: Tensor, unit: float) -> Tensor:

@@ -13,7 +13,7 @@ from common.data.demo_scenes import demo_capture
 from common.data.photos import Photos
 from common.evaluation import metrics
 from common.geometry import cameras
-from common.methods.spaces import fit_space, strays, warn_of_strays
+from common.methods.spaces import fit_space, scene_points, strays, warn_of_strays
 from common.training.run import fingerprint, warn_of_other_data
 from tests.jobs import ROOT, Job
 
@@ -186,6 +186,54 @@ def test_depths_from_the_files_set_the_near_plane():
         fit_space(Photos([p._replace(bounds=(20, 30)) for p in photos]), None),
     ):
         assert space.near * space.unit() == pytest.approx(16, rel=0.01)
+
+
+def photos_of_a_wall(depth, focal=64):
+    """Cameras side by side, one unit apart, before a wall of random blotches."""
+    blotches = Image.fromarray(random_for(0).integers(256, size=(32, 64, 3), dtype=np.uint8))
+    wall = np.asarray(blotches.resize((128, 64), Image.Resampling.BICUBIC))
+    lens = capture("ball")[0]._replace(width_height=(64, 64), pinhole=np.array([focal / 64, focal / 64, 0.5, 0.5]))
+    return [
+        lens._replace(source=wall[:, x * focal // depth :][:, :64], camera_to_world=np.c_[np.eye(3), [x, 0, 0]])
+        for x in range(5)
+    ]
+
+
+@pytest.mark.parametrize("depth", [16, 32])
+def test_without_depths_in_the_files_the_photos_set_the_near_plane(depth):
+    photos = Photos(photos_of_a_wall(depth))
+    space = fit_space(photos, scene_points(photos, None))
+    assert space.near * space.unit() == pytest.approx(0.8 * depth, rel=0.1)
+
+
+def test_photos_that_share_nothing_leave_the_near_plane_to_the_cameras():
+    noise = random_for(1).integers(256, size=(5, 64, 64, 3), dtype=np.uint8)
+    photos = Photos([photo._replace(source=image) for photo, image in zip(photos_of_a_wall(16), noise, strict=True)])
+    assert fit_space(photos, scene_points(photos, None)).near == fit_space(photos, None).near
+
+
+def test_the_first_updates_have_a_robust_error_and_no_specular_colour():
+    config, model, photos = tiny("ball", "training.diffuse_steps=2", "training.robust_steps=3")
+    for steps, has_specular in ((2, False), (3, True)):
+        assert "robust" in train(config, model, photos, steps)
+        assert model.specular[-1].weight.any() == has_specular
+    losses = train(config, model, photos, 4)
+    assert "robust" not in losses and sum(losses.values()) - losses["grad_norm"] == pytest.approx(2 * losses["loss"])
+
+
+def test_the_robust_error_is_as_steep_as_the_squared_one_at_the_usual_error():
+    errors = torch.tensor([[nerf.USUAL_ERROR], [0.9]], requires_grad=True)
+    nerf.robust(errors.expand(2, 3) ** 2).sum().backward()
+    assert errors.grad.flatten().tolist() == pytest.approx([2 * nerf.USUAL_ERROR] * 2, rel=0.02)
+
+
+def test_recession_moves_a_fog_away_from_the_cameras():
+    nearness = []
+    for weight in (0, 1):
+        config, model, photos = tiny("ball", f"training.recession_weight={weight}")
+        train(config, model, photos, 3)
+        nearness.append(model(nerf.make_batch(photos, config, range(192), 0)).nearness.mean())
+    assert nearness[1] < 0.95 * nearness[0]
 
 
 def test_cameras_that_look_outwards_get_a_ball_around_them():
