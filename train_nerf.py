@@ -77,7 +77,6 @@ from common.evaluation.lpips import VGG, load_lpips
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
 from common.formats import posed_photos
 from common.formats.clouds import write_ply
-from common.formats.images import srgb_to_linear
 from common.formats.meshes import write_glb
 from common.geometry.voxels import CORNERS, dilate, flat_index, pick, trilinear
 from common.methods import filming, fusion
@@ -875,7 +874,7 @@ def export_surface(model: Field, train_set: Views, config: Config, folder: Path)
     views = fusion.views_to_fuse(train_set)
     maps = [render_depth(model, views, view, config) for view in progress(range(len(views)), "depth maps")]
     surface = fusion.fuse(views, maps, deepcopy(model.space).cpu(), model.grid.width, config.data.max_faces)
-    write_glb(folder / "mesh.glb", surface.vertices, surface.faces, srgb_to_linear(surface.colours))  # as glTF has it
+    write_glb(folder / "mesh.glb", surface.vertices, surface.faces, surface.colours)
     write_ply(folder / "points.ply", surface.vertices, surface.colours, double=True)
     ranks.say(f"wrote mesh.glb, of {len(surface.faces):,} triangles, and points.ply to {folder}")
 

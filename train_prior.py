@@ -6,6 +6,8 @@
     python train_prior.py CONFIG --sample 100
     python train_prior.py CONFIG model.prior.condition=class --sample 8 --condition chair
     python train_prior.py configs/prior_primitives_demo.yaml model.vae_checkpoint=runs/vae_demo/model.pt
+    python train_prior.py configs/prior_text_demo.yaml --sample 4 --condition "a red chair"
+    python train_prior.py CONFIG --interpolate A.ply B.ply
 
 The VAE gives a cloud one global latent, and each of its points a latent point. It trains for `training.vae_steps`.
 Then one prior learns the global latents, and another the latent points, given the global one.
@@ -40,7 +42,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -74,21 +76,25 @@ from common.core.config import (
 )
 from common.core.config_help import describe_config, list_keys
 from common.core.cpu import spare_cores, tune_cpu
-from common.core.errors import require, run_main
+from common.core.errors import reading, require, run_main
+from common.core.files import npz_bytes, write_atomically
 from common.core.loader import micro_batches, prefetch, to_device, until_stopped
 from common.core.order import evenly_spaced, item_at, random_for, random_subset, seed_from
 from common.core.progress import progress
 from common.core.released import keep_released_names
-from common.data.cloud_sets import Cloud, built_in_clouds, draw_points, folder_clouds, measure, rescaled
+from common.data.cloud_sets import MESH_POINTS, Cloud, built_in_clouds, draw_points, folder_clouds, measure, rescaled
 from common.data.prepared import check_splits
 from common.evaluation import pictures, primitive_pictures
 from common.evaluation.cloud_metrics import SampleScorer, chamfer
 from common.evaluation.cloud_pictures import sheet
+from common.evaluation.primitive_meshing import check_export
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
-from common.formats.clouds import write_samples
+from common.formats.clouds import read_cloud, write_samples
+from common.geometry.blends import paired, slerp
 from common.geometry.primitives import Primitives
-from common.methods import primitive_latents
+from common.methods import primitive_latents, prompts
 from common.methods.conditions import ByVoxels, complete, kind_of, read_condition
+from common.methods.encoders import Encoder
 from common.methods.penalty import weight_penalty
 from common.nn.ode import solve_to_zero
 from common.nn.optimizers import Adamax, Muon
@@ -113,6 +119,11 @@ class DataConfig:
     eval_shapes: Free[Count] = 1000  # that evaluation takes at most, unless --full-scale
     eval_in_box: Free[bool] = False  # centre each sample and real shape and make its longest side 1, to score samples
     demo_shapes: Count = 512  # demo: how many to train on
+    renders: Free[Count] = 4  # image: of each shape that has no picture beside it, from random sides
+    leave_out: Free[tuple[str, ...]] = ()  # phrases; shapes with one in their caption are not trained on
+    max_faces: Unscored[Count] = 20_000  # of a sampled mesh
+    texture_size: Unscored[Whole] = 1024  # its textures' side; 0 gives it vertex colours instead
+    grid: Unscored[Whole] = 0  # marching cubes' cells along its longest side; 0 follows the number of primitives
 
 
 @dataclass
@@ -132,13 +143,15 @@ class PriorConfig:
     global_blocks: Count = 8
     width: Count = 384  # of the latent points' prior
     blocks: Count = 12
-    condition: Literal["none", "class", "voxels", "embedding"] = "none"  # what the priors are told of each shape
+    condition: Literal["none", "class", "voxels", "embedding", "text", "image"] = "none"  # of each shape
+    encoder: Free[str | None] = None  # text, image: on the Hugging Face hub, or a folder; by default MiniLM or DINOv2
     code_size: Count = 64  # into which a condition is read
     voxels: Count = 16  # along the grid's side
     classes: tuple[str, ...] = ()  # this key and the next three are found in the data, unless they are set
     voxel_box: tuple[float, float, float, Positive] | None = None  # the grid's centre, and half its width
     embedding_size: Whole = 0
     embedding_scale: Weight = 0.0
+    encoder_digest: Free[str | None] = None  # of the encoder's weights; a run notes it, to notice another
 
 
 @dataclass
@@ -161,6 +174,7 @@ class SamplerConfig:
     temperature: Free[Weight] = 1.0  # scales all the noise that a sampler draws
     guidance: Free[Weight] = 1.0  # classifier-free: 0 ignores the condition, and above 1 exaggerates it
     batch_size: Unscored[Count] = 32  # samples in one pass of one rank
+    between: Unscored[Count] = 6  # shapes between the two ends of --interpolate
 
 
 @dataclass
@@ -238,6 +252,7 @@ class Config:
     training: TrainingConfig = field(default_factory=TrainingConfig)
 
     def __post_init__(self) -> None:
+        check_export(self.data)
         model = self.model
         training = self.training
         widths = {"vae.global_width": model.vae.global_width, "vae.width": model.vae.width}  # of networks with heads
@@ -352,7 +367,10 @@ def make_batch(clouds: Sequence[Cloud], config: Config, slots: range, it: int) -
     """One rank's part of batch `it`. Each shape depends only on the seed and its place in the stream."""
 
     def read(index: int, rng: np.random.Generator) -> tuple[Tensor, Any]:
-        return draw_tokens(clouds[index], config, rng), conditions_of([clouds[index]], config)
+        cloud = clouds[index]
+        if cloud.prompt:  # it may have several
+            cloud = cloud._replace(embedding=partial(cloud.embedding, rng))
+        return draw_tokens(cloud, config, rng), conditions_of([cloud], config)
 
     rngs = [random_for(config.seed, "train", it, slot) for slot in slots]
     examples = []
@@ -924,6 +942,18 @@ def guidance_terms(
     return [(weight, conditioner(condition, like, model.denormalise)) for weight, condition in terms if weight]
 
 
+def guided(prior: Callable, terms: list[tuple[float, ConditionFeatures]], *given: Tensor) -> Velocity:
+    def velocity(x: Tensor, angles: Tensor) -> Tensor:
+        total = torch.zeros_like(x)
+        if signals.received:  # the result will be discarded, so let the sampler run out at no cost
+            return total
+        for weight, features in terms:
+            total += weight * prior(x, angles, features, *given)
+        return total
+
+    return velocity
+
+
 class Samples(NamedTuple):
     clouds: Tensor  # [B, P, 3], in the data's coordinates
     global_latent: Tensor  # this and the next are their `Latents`
@@ -949,15 +979,7 @@ def sample_batch(model: LatentDiffusion, config: Config, first: int, end: int, c
         terms = guidance_terms(model, sampler, conditions)
 
     def sample_from(prior: Callable, shape: tuple[int, int], *given: Tensor) -> tuple[Tensor, Tensor]:
-        def velocity(x: Tensor, angles: Tensor) -> Tensor:
-            total = torch.zeros_like(x)
-            if signals.received:  # the result will be discarded, so let the sampler run out at no cost
-                return total
-            for weight, features in terms:
-                total += weight * prior(x, angles, features, *given)
-            return total
-
-        return run_sampler(velocity, lambda: normal(rngs, *shape).to(device), sampler)
+        return run_sampler(guided(prior, terms, *given), lambda: normal(rngs, *shape).to(device), sampler)
 
     global_shape, points_shape = latent_shapes(config)
     needed = slice(end - first if priors.of_primitives else None)
@@ -989,6 +1011,55 @@ def generate(
         report[f"{name}_mean"] = latents.mean().item()
         report[f"{name}_variance"] = latents.var(correction=0).item()
     return samples, report
+
+
+@torch.no_grad()
+def encode_file(model: LatentDiffusion, config: Config, path: Path | str) -> Latents:
+    """The means of a cloud's or a mesh's latents, as a batch of one."""
+    path = Path(path).expanduser()
+    if isinstance(model, PrimitiveDiffusion):
+        primitives = primitive_latents.fit_file(path, config.model.primitives.count)
+        tokens = model.normalise(model.vae.encode(primitives))[None]
+        return Latents(tokens[..., :4], tokens[..., 4:])
+    with reading(path):
+        stored = read_cloud(path, MESH_POINTS)
+    cloud = Cloud(str(path), "", "", lambda: stored)
+    points = draw_tokens(rescaled(cloud) if config.data.rescale else cloud, config, random_for("encode"))
+    no_noise = model.scale.new_zeros(())
+    return model.vae.encode(model.normalise(points.to(no_noise.device)), Latents(no_noise, no_noise))[0]
+
+
+@torch.no_grad()
+def interpolate(
+    model: LatentDiffusion, config: Config, first: Latents, last: Latents, condition: Tensor | None = None
+) -> Samples:
+    """Two shapes and those between. Each prior's flow takes both to noise, which is blended and flows back."""
+    model.eval()
+    sampler = config.model.sampler
+    priors = model.average
+    shares = torch.linspace(0, 1, sampler.between + 2, device=model.scale.device)[1:-1]
+
+    def velocity_of(prior: Callable, count: int, *given: Tensor) -> Velocity:
+        conditions = None if condition is None else condition.expand(count, -1)
+        return guided(prior, guidance_terms(model, replace(sampler, batch_size=count), conditions), *given)
+
+    def blend(prior: Callable, ends: Tensor, *given: Tensor) -> Tensor:
+        velocity = velocity_of(prior, 2, *(part[[0, -1]] for part in given))
+        noise, _ = solve_to_zero(lambda x, t: -velocity(x, math.pi / 2 - t), ends, math.pi / 2, sampler.tolerance)
+        velocity = velocity_of(prior, len(shares), *(part[1:-1] for part in given))
+        between, _ = solve_to_zero(velocity, slerp(noise[0], noise[1], shares), math.pi / 2, sampler.tolerance)
+        return torch.cat([ends[:1], between, ends[1:]])
+
+    # Tokens have no order, so blend each with a near one.
+    if priors.of_primitives:
+        order = paired(first.global_latent[0, :, :3], last.global_latent[0, :, :3])
+        last = Latents(last.global_latent[:, order], last.points[:, order])
+    else:
+        last = last._replace(points=last.points[:, paired(first.points[0, :, :3], last.points[0, :, :3])])
+    global_latent = blend(priors.first, torch.cat([first.global_latent, last.global_latent]))
+    points = blend(priors.second, torch.cat([first.points, last.points]), global_latent)
+    samples = Samples(model.decode(Latents(global_latent, points)), global_latent, points, torch.zeros(len(points)))
+    return to_device(samples, torch.device("cpu"))
 
 
 # ---- Evaluation, pictures and export ---------------------------------------------------------------------------------
@@ -1073,9 +1144,14 @@ def draw_real(model: LatentDiffusion, output: Any, config: Config) -> dict[str, 
 
 
 def draw_samples(
-    model: LatentDiffusion, samples: Samples, conditions: Tensor | None, config: Config, latents: bool
+    model: LatentDiffusion,
+    samples: Samples,
+    conditions: Tensor | None,
+    config: Config,
+    latents: bool,
+    asked: Sequence[prompts.Prompt] = (),
 ) -> Image:
-    """Up to 64 samples, each beside its condition or else, with `latents`, beside its latent points."""
+    """Up to 64 samples, each beside the prompt that `asked` for it, its condition, or its `latents`' positions."""
     kind = model.priors.conditioner.kind
     size = config.training.picture_size
     groups = []
@@ -1087,7 +1163,9 @@ def draw_samples(
         else:
             group = {f"sample {i}": samples.clouds[i]}
             positions = samples.points[i, :, :3]
-        if kind and conditions is not None:
+        if asked:
+            group = {"prompt": prompts.tile(asked[i % len(asked)])} | group
+        elif kind and conditions is not None:
             group = kind.show(conditions[i % len(conditions), :-1]) | group
         elif latents:
             group["latent points"] = positions
@@ -1105,13 +1183,32 @@ def visualize_samples(
     if generated is None or ranks.rank() > 0:
         return None
     samples, _ = generated
-    return draw_samples(model, samples, conditions, config, latents=True)
+    asked = [cloud.prompt() for cloud in clouds[:count] if cloud.prompt]
+    return draw_samples(model, samples, conditions, config, latents=True, asked=asked)
+
+
+def write_shapes(model: LatentDiffusion, samples: Samples, data: DataConfig, folder: Path) -> None:
+    """As clouds or as meshes, with their latents. A cloud's points are in random order."""
+    if isinstance(model, PrimitiveDiffusion):
+        shapes = progress(map(model.primitives, samples.global_latent, samples.points), "meshing", len(samples.points))
+        primitive_latents.write_meshes(
+            folder, shapes, data.grid, max_faces=data.max_faces, texture_size=data.texture_size
+        )
+    else:
+        write_samples(folder, samples.clouds.numpy())
+    latents = npz_bytes(global_latent=samples.global_latent.numpy(), points=samples.points.numpy())
+    write_atomically(folder / "latents.npz", latents)
 
 
 def export_samples(
-    model: LatentDiffusion, config: Config, count: int, folder: Path, conditions: Tensor | None = None
+    model: LatentDiffusion,
+    config: Config,
+    count: int,
+    folder: Path,
+    conditions: Tensor | None = None,
+    asked: Sequence[prompts.Prompt] = (),
 ) -> None:
-    """Write new shapes, as clouds or as meshes, with a sheet of pictures. A cloud's points are in random order."""
+    """Write new shapes, with a sheet of pictures."""
     generated = generate(model, config, count, conditions)
     if generated is None:
         sys.exit(1)
@@ -1119,13 +1216,20 @@ def export_samples(
     is_finite = all(part.isfinite().all() for part in samples)
     require(is_finite, "some samples are not finite; lower model.sampler.temperature")
     if ranks.rank() == 0:
-        if isinstance(model, PrimitiveDiffusion):
-            shapes = map(model.primitives, samples.global_latent, samples.points)
-            primitive_latents.write_meshes(folder, progress(shapes, "meshing", count))
-        else:
-            write_samples(folder, samples.clouds.numpy())
-        pictures.save_picture(folder / "samples.png", draw_samples(model, samples, conditions, config, latents=False))
+        write_shapes(model, samples, config.data, folder)
+        picture = draw_samples(model, samples, conditions, config, latents=False, asked=asked)
+        pictures.save_picture(folder / "samples.png", picture)
     ranks.say(f"wrote {count:,} samples to {folder}\n{json.dumps(report)}")
+
+
+def export_interpolation(
+    model: LatentDiffusion, config: Config, files: Sequence[Path], folder: Path, condition: Tensor | None
+) -> None:
+    first, last = (encode_file(model, config, file) for file in files)
+    samples = interpolate(model, config, first, last, condition)
+    write_shapes(model, samples, config.data, folder)
+    pictures.save_picture(folder / "strip.png", draw_samples(model, samples, None, config, latents=False))
+    ranks.say(f"wrote {len(samples.points)} shapes, from {files[0]} to {files[1]}, to {folder}")
 
 
 # ---- Training --------------------------------------------------------------------------------------------------------
@@ -1156,7 +1260,8 @@ def parse_args() -> argparse.Namespace:
     add("--speed_test", type=int, nargs="?", const=1, metavar="N", help="time steps with the batch divided by N")
     add("--profile", action="store_true", help="as --speed_test, with a trace and the costliest operators")
     add("--sample", type=int, metavar="N", help="write N new shapes into samples/ and exit")
-    add("--condition", metavar="X", help="what to sample: a class, a voxel grid or a shape, or an embedding's .npy")
+    add("--condition", metavar="X", help="what to make: a class, voxels, a shape, an embedding, a text or an image")
+    add("--interpolate", type=Path, nargs=2, metavar=("A", "B"), help="write the shapes between two files and exit")
     overrides, rest = split_overrides(sys.argv[1:], parser)
     args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
     if args.profile and args.speed_test is None:
@@ -1166,7 +1271,7 @@ def parse_args() -> argparse.Namespace:
         require(value is None or value >= least, f"{flag} must be at least {least}")
     require(args.checkpoint or not args.partial, "--partial needs --checkpoint FILE")
     require(args.sample is None or args.sample >= 1, "--sample must be at least 1")
-    require(args.condition is None or args.sample, "--condition needs --sample N")
+    require(args.condition is None or args.sample or args.interpolate, "--condition needs --sample N")
     return args
 
 
@@ -1320,13 +1425,24 @@ def due(it: int, every: int) -> bool:
     return every > 0 and it > 0 and it % every == 0
 
 
+def open_encoder(prior: PriorConfig, earlier: dict[str, Any], device: torch.device) -> Encoder:
+    """The one that the config names, or else an `earlier` checkpoint's. Its weights must be that checkpoint's."""
+    earlier = earlier if earlier.get("condition") == prior.condition else {}
+    encoder = Encoder(prior.condition, prior.encoder or earlier.get("encoder"), device)
+    is_same = earlier.get("encoder_digest") in (None, encoder.digest)
+    require(is_same, f"model.prior.encoder is {encoder.name}, whose weights are not those that this run trained with")
+    prior.encoder = encoder.name
+    prior.encoder_digest = encoder.digest
+    return encoder
+
+
 def build(config: Config, args: argparse.Namespace, folder: Path, device: torch.device) -> tuple[LatentDiffusion, dict]:
     """The model, and the shapes of each split.
 
     Some of `config.model` comes from the data or from the VAE: the classes, say, or the number of primitives. This
     fills it in, from the checkpoint if there is one, so that sampling needs no data.
     """
-    trains = not (args.eval_only or args.sample)
+    trains = not (args.eval_only or args.sample or getattr(args, "interpolate", None))
     resumes = trains and (folder / "model.pt").exists()
     path = args.checkpoint if args.checkpoint and not resumes else folder / "model.pt"
     earlier = {}
@@ -1337,13 +1453,42 @@ def build(config: Config, args: argparse.Namespace, folder: Path, device: torch.
     shapes = {}
     if trains or args.eval_only:
         shapes = open_meshes(config, vae) if vae else open_shapes(config.data)
+        shapes = prompts.leave_out(shapes, config.data.leave_out)
     earlier_prior = earlier["config"]["model"].get("prior", {}) if earlier else {}
+    if shapes and config.model.prior.condition in ("text", "image"):
+        encoder = open_encoder(config.model.prior, {} if trains and not resumes else earlier_prior, device)
+        shapes = prompts.with_embeddings(shapes, encoder, config.data)
     every_shape = [cloud for split in shapes.values() for cloud in split]
     complete(config.model.prior, earlier_prior, every_shape, is_new=trains and not resumes)
 
     torch.manual_seed(seed_from(config.seed, "weights"))
     model = PrimitiveDiffusion(config, vae) if vae else LION(config)
     return model.to(device), shapes
+
+
+def load_run(folder: Path | str, device: torch.device | str = "cpu") -> tuple[LatentDiffusion, Config]:
+    """For programs: the model in a run folder's model.pt, and its config."""
+    folder = Path(folder)
+    config = load_config(Config, folder / "config.yaml")
+    only_sample = argparse.Namespace(sample=1, eval_only=False, speed_test=None, checkpoint=None)
+    model, _ = build(config, only_sample, folder, torch.device(device))
+    load_weights(model, folder / "model.pt", config)
+    return model.eval().requires_grad_(False), config
+
+
+def read_prompt(
+    model: LatentDiffusion, config: Config, text: str | None, trained_with: dict[str, Any] | None = None
+) -> tuple[Tensor | None, list[prompts.Prompt]]:
+    """--condition as a batch of one and, if it is a sentence or a picture, as itself."""
+    prior = config.model.prior
+    trained_with = trained_with or asdict(config)
+    asked: list[prompts.Prompt] = []
+    encoded = None
+    if text is not None and prior.condition in ("text", "image"):
+        asked = [prompts.clean_caption(text) if prior.condition == "text" else prompts.read_picture(Path(text))]
+        encoded = open_encoder(prior, trained_with["model"]["prior"], model.scale.device)(asked)[0]
+    kind = model.priors.conditioner.kind
+    return read_condition(kind, text, config.model.sampler.guidance, trained_with, encoded), asked
 
 
 def prepare_scoring(
@@ -1379,7 +1524,7 @@ def protocol(config: Config, args: argparse.Namespace) -> dict[str, Any]:
 def use_checkpoint(
     model: LatentDiffusion, shapes: dict[str, list[Cloud]], config: Config, args: argparse.Namespace, folder: Path
 ) -> None:
-    """--sample and --eval-only."""
+    """--sample, --interpolate and --eval-only."""
     path = args.checkpoint or folder / "model.pt"
     stored = load_weights(model, path, config, partial=args.partial)
     trained_with = stored["config"]
@@ -1387,11 +1532,14 @@ def use_checkpoint(
     points = trained_with["data"]["num_points"]
     if points != config.data.num_points:
         ranks.warn(f"{path} was trained on {points} points, and data.num_points is {config.data.num_points}")
-    if args.sample:
+    ends = getattr(args, "interpolate", None)
+    if args.sample or ends:
         require(stage == 2, f"{path} holds only a VAE; train past training.vae_steps before you sample")
-        kind = model.priors.conditioner.kind
-        condition = read_condition(kind, args.condition, config.model.sampler.guidance, trained_with)
-        export_samples(model, config, args.sample, folder / "samples", condition)
+        condition, asked = read_prompt(model, config, args.condition, trained_with)
+        if args.sample:
+            export_samples(model, config, args.sample, folder / "samples", condition, asked)
+        if ends and ranks.rank() == 0:
+            export_interpolation(model, config, ends, folder / "interpolation", condition)
     if args.eval_only:
         split = "test" if args.test else "val"
         check_splits(shapes, "shapes", config.data.path, needed=split)
@@ -1448,13 +1596,14 @@ def main() -> None:
         return
     training = config.training
     split = "test" if args.test else "val"
-    omit_seed_folder = args.checkpoint and args.sample  # seedN/ is for a run, and this only exports given weights
-    needs_run = (args.eval_only or args.sample) and not args.checkpoint
+    exports = args.sample or args.interpolate
+    omit_seed_folder = args.checkpoint and exports  # seedN/ is for a run, and this only exports given weights
+    needs_run = (args.eval_only or exports) and not args.checkpoint
     folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed, needs_run)
     device = init_ddp()
     model, shapes = build(config, args, folder, device)
     describe_model(model, args.print_model)
-    if args.eval_only or args.sample:
+    if args.eval_only or exports:
         use_checkpoint(model, shapes, config, args, folder)
         return
 

@@ -70,7 +70,7 @@ from common.core.released import keep_released_names
 from common.data.prepared import check_splits
 from common.data.primitive_sets import Shape, Shapes, built_in_shapes, folder_shapes
 from common.evaluation import metrics, pictures
-from common.evaluation.primitive_meshing import export_glb
+from common.evaluation.primitive_meshing import check_export, export_glb
 from common.evaluation.primitive_pictures import render
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
 from common.formats import primx
@@ -95,6 +95,9 @@ class DataConfig:
     augment: Unscored[bool] = False  # turn and mirror training patches, shuffle their colours and vary their materials
     eval_patches: Free[Count] = 512  # that evaluation takes from each mesh, unless --full-scale
     demo_shapes: Count = 64  # demo: how many to train on
+    max_faces: Unscored[Count] = 20_000  # of an exported mesh
+    texture_size: Unscored[Whole] = 1024  # its textures' side; 0 gives it vertex colours instead
+    grid: Unscored[Count] = 256  # marching cubes' cells along its longest side
 
 
 @dataclass
@@ -150,6 +153,7 @@ class Config:
     training: TrainingConfig = field(default_factory=TrainingConfig)
 
     def __post_init__(self) -> None:
+        check_export(self.data)
         model = self.model
         training = self.training
         require(4 <= self.data.num_prims <= 16_384, "data.num_prims must be from 4 to 16,384")
@@ -652,11 +656,12 @@ def visualize(model: VAE, shapes: Shapes, config: Config, device: torch.device, 
 
 def export_meshes(model: VAE, shapes: Shapes, config: Config, device: torch.device, count: int, folder: Path) -> None:
     """Two GLB files for each of `count` meshes, in the source's own position and scale."""
+    data = config.data
     for number, shape in progress(ranks.my_share(list(enumerate(shapes[:count]))), "meshing"):
         _, placement = shape.load()
         for name, primitives in rebuild(model, shape, config, device).items():
             file = folder / f"{number}_{file_name(shape.name)}_{name}.glb"
-            written = export_glb(file, primitives, placement)
+            written = export_glb(file, primitives, placement, data.grid, data.max_faces, data.texture_size)
             print(f"wrote {file}" if written else f"no {file}: these primitives have no surface", flush=True)
 
 

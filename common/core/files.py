@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -50,6 +50,12 @@ def set_aside(path: Path) -> Path:
         if not kept.exists() or kept.read_bytes() == path.read_bytes():
             break
     return path.replace(kept)
+
+
+def npz_bytes(**arrays: Any) -> memoryview:
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    return buffer.getbuffer()
 
 
 def npy_bytes(array: np.ndarray) -> memoryview:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,9 +19,10 @@ from common.core.order import random_for
 from common.core.released import keep_released_names
 from common.data import demo_shapes
 from common.data.prepared import SPLITS, Recipe, data_folder, digest_of, digest_of_code, find_data, prepare, split_of
-from common.formats import clouds, gltf, meshes
+from common.formats import clouds, gltf, meshes, polygons
 from common.formats.meshes import Assets
 from common.geometry import surfaces
+from common.geometry.primitives import Primitives
 
 MESH_POINTS = 15_000  # as many as PointFlow's files have
 OUTLYING = 10  # times as far from the middle as three quarters of the clouds reach
@@ -55,9 +56,13 @@ class Cloud(NamedTuple):
     identity: str  # the same wherever the file lies
     category: str
     load: Callable[[], np.ndarray]  # [points, 3]
-    embedding: Callable[[], np.ndarray] = _nothing
+    embedding: Callable[..., np.ndarray] = _nothing  # that of a prompt takes a generator, to choose among several
     tokens: Callable[[], np.ndarray] = _nothing  # [primitives, channels], for a mesh that a VAE has encoded
     assets: str = ""  # for such a mesh: changes whenever the files that it names do
+    source: Path | None = None  # the user's file, beside which its caption or picture lies
+    primitives: Callable[[], Primitives] | None = None  # of such a mesh,
+    content: str = ""  # and what changes whenever they do
+    prompt: Callable[[], Any] | None = None  # its first sentence or picture
 
 
 def chosen_categories(wanted: Sequence[str], known: set[str]) -> set[str]:
@@ -133,7 +138,7 @@ def folder_clouds(path: str | None, cache_dir: str, categories: Sequence[str]) -
     labels = {source: label for source, label in labels.items() if label[0] in chosen}
     named = {split for _, split in labels.values()}
     cache = Path(cache_dir).expanduser().resolve()
-    settings = f"points {MESH_POINTS} {digest_of_code(clouds, meshes, gltf, surfaces)}"
+    settings = f"points {MESH_POINTS} {digest_of_code(clouds, meshes, gltf, polygons, surfaces)}"
     ready = prepare(Recipe(cache, settings, partial(_convert, cache)), root, list(labels))
     found: dict[str, list[Cloud]] = {split: [] for split in SPLITS}
     for source, (digest, file, *_) in sorted(ready.items(), key=lambda item: item[1]):
@@ -142,7 +147,7 @@ def folder_clouds(path: str | None, cache_dir: str, categories: Sequence[str]) -
         if not split or (split == "train" and drawn not in named):
             split = drawn
         readers = partial(_mapped, file), partial(clouds.embedding_beside, source)
-        found[split].append(Cloud(str(source.relative_to(root)), digest, category, *readers))
+        found[split].append(Cloud(str(source.relative_to(root)), digest, category, *readers, source=source))
     return found
 
 

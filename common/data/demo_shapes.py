@@ -10,6 +10,8 @@ from common.geometry.primitives import LONGEST_SIDE
 
 FAMILIES = ("chair", "table", "lamp", "sofa")
 SIDES = (-1, 1)
+TRIMS = {"chair": "legs", "table": "legs", "lamp": "stand", "sofa": "arms"}
+HUES = {"red": 0, "orange": 30, "yellow": 58, "green": 115, "cyan": 180, "blue": 225, "purple": 280, "pink": 325}
 
 
 class Part(NamedTuple):
@@ -100,6 +102,23 @@ def demo_shape(split: str, index: int) -> tuple[str, list[Part]]:
     middle = (low + high) / 2
     placed = [part._replace(centre=(part.centre - middle) * scale, half_size=part.half_size * scale) for part in parts]
     return family, placed
+
+
+def colour_name(colour: np.ndarray) -> str:
+    """By the nearest of HUES, which are in degrees."""
+    hue = 360 * colorsys.rgb_to_hsv(*colour[:3])[0]
+    return min(HUES, key=lambda name: abs((HUES[name] - hue + 180) % 360 - 180))
+
+
+def captions(name: str) -> list[str]:
+    """Several ways to ask for the shape of this name. Its last part has the main colour, and its first the trim's."""
+    split, index = name.split("/")[1].split("_")
+    family, parts = demo_shape(split, int(index))
+    main = colour_name(parts[-1].paint)
+    trim = f"{colour_name(parts[0].paint)} {TRIMS[family]}"
+    article = "an" if main == "orange" else "a"
+    plain = f"{article} {main} {family}"
+    return [plain, f"{main} {family}", f"a {family} in {main}", f"a {family} that is {main}", f"{plain} with {trim}"]
 
 
 def _distance(part: Part, points: np.ndarray) -> np.ndarray:

@@ -16,13 +16,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
 from common.core import ranks
 from common.core.cpu import cores, ranks_on_node
-from common.core.errors import UserError, printable, require
-from common.core.files import write_atomically
+from common.core.errors import UserError, printable, reading, require
+from common.core.files import npy_bytes, write_atomically
 from common.core.loader import prefetch
 from common.core.order import seed_from
 from common.formats.meshes import Assets
@@ -47,7 +48,7 @@ def find_files(root: Path, suffixes: Collection[str]) -> list[Path]:
 def _is_our_output(path: Path, root: Path, has: Callable[[Path], bool]) -> bool:
     """Samples, exports and checkpoints, which lie among the data if --outdir does."""
     folder = path.parent
-    if folder.name == "samples" and folder != root:
+    if folder.name in ("samples", "interpolation") and folder != root:
         is_named_so = re.fullmatch(r"samples\.npy|sample_\d+\.(ply|glb)", path.name)
         signs = folder / "samples.png", folder / "samples.npy", folder.parent / ".lock"
         return bool(is_named_so) and any(map(has, signs))
@@ -207,6 +208,27 @@ def prepare(recipe: Recipe, root: Path, sources: Sequence[Path]) -> dict[Path, P
     ranks.say(f"{len(sources):,} files: {new:,} prepared, {len(usable) - new:,} ready, {skipped:,} skipped")
     require(usable, f"none of the files in {root} could be read")
     return usable
+
+
+def load_array(file: Path) -> np.ndarray:
+    with reading(file):
+        return np.load(file)
+
+
+def _is_complete(file: Path) -> bool:
+    with suppress(OSError, ValueError, EOFError):
+        return np.lib.format.open_memmap(file, mode="r").ndim == 2
+    return False
+
+
+def fill_cache(makers: Mapping[Path, Callable[[], np.ndarray]], noun: str) -> None:
+    """Make the tables that a network gives, where their files are missing or damaged. All ranks call."""
+    todo = ranks.on_first_rank(lambda: [file for file in makers if not _is_complete(file)])
+    for start in tqdm(range(0, len(todo), ROUND), "encoding", disable=ranks.rank() > 0 or not todo or None):
+        for file in ranks.my_share(todo[start : start + ROUND]):
+            write_atomically(file, npy_bytes(makers[file]()))
+        ranks.gather(None)  # none may read a file before it is written
+    ranks.say(f"{noun}: {len(todo):,} encoded, {len(makers) - len(todo):,} ready")
 
 
 def data_folder(path: str | None, advice: str) -> Path:

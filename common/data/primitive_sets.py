@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from common.core import ranks
+from common.core import colours, ranks
 from common.core.bad_records import read_or_replace
 from common.core.errors import UserError, reading, require
 from common.core.order import random_for
@@ -28,7 +28,7 @@ from common.data.prepared import (
     split_of,
 )
 from common.data.primitive_fitting import place_cubes, sample_nodes
-from common.formats import gltf, meshes, primx
+from common.formats import gltf, meshes, polygons, primx
 from common.formats.primx import IN_PLACE, map_primitives, read_cubes
 from common.geometry import mesh_distance, primitives, surfaces, voxels
 from common.geometry.primitives import Primitives
@@ -36,12 +36,13 @@ from common.geometry.primitives import Primitives
 # ---- Fits: a file in PrimX's layout for each mesh, named by a hash of the mesh's files and the settings --------------
 
 # An edit to the fitting code gives new fits by itself. To keep the old ones, set FIT_CODE to `fitting_code()`.
-FIT_VERSION = 1
-FIT_CODE = "8af85aa1dd71ece1d60ea1a39e765c11"  # the code that makes the fits of this version
+FIT_VERSION = 2
+FIT_CODE = "4a3c3ca707cfaf85caf3164f72d2acd4"  # the code that makes the fits of this version
 
 
 def fitting_code() -> str:
-    return digest_of_code(meshes, gltf, surfaces, mesh_distance, voxels, primitives, primitive_fitting)
+    readers = meshes, gltf, polygons, colours
+    return digest_of_code(*readers, surfaces, mesh_distance, voxels, primitives, primitive_fitting)
 
 
 def _fit_file(
@@ -51,7 +52,7 @@ def _fit_file(
         return source, len(primx.read_primitives(source)[0].srt), None
     with reading(source):
         mesh = meshes.read_mesh(source, assets)
-        settings = " ".join([digest_of(source.read_bytes()), str(count), version, *sorted(assets.features)])
+        settings = " ".join([digest_of(source.read_bytes()), str(count), version])
     file = cache / f"{digest_of(settings.encode(), *assets.values())}.pt"
     with suppress(UserError):  # it is not there, or damaged
         return file, len(primx.read_primitives(file)[0].srt), None

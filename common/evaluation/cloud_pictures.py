@@ -7,18 +7,18 @@ import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor
 
-from common.evaluation.pictures import grid, heat_map
+from common.evaluation.pictures import grid, heat_map, resized
 
 TOWARDS_EYE = (0.83, 0.36, 0.42)  # with y up
 LIGHT = (-0.35, 0.5, 0.79)  # in the picture's axes
 
 
-def draw_cloud(points: Tensor, size: int, up: str = "y") -> Tensor:
+def draw_cloud(points: Tensor, size: int, up: str = "y", towards_eye: Sequence[float] = TOWARDS_EYE) -> Tensor:
     """An image [size, size, 3] on white. The view is parallel, and fitted to the points [P, 3]."""
     points = points[points.isfinite().all(1)].float().cpu().roll({"x": 1, "y": 0, "z": -1}[up], 1)
     image = torch.ones(size * size, 3)
     if len(points):
-        forward = F.normalize(torch.tensor(TOWARDS_EYE), dim=0)
+        forward = F.normalize(torch.tensor(towards_eye), dim=0)
         right = F.normalize(torch.linalg.cross(torch.tensor([0.0, 1, 0]), forward), dim=0)
         seen = points @ torch.stack([right, torch.linalg.cross(forward, right), forward], 1)
         seen -= (seen.amin(0) + seen.amax(0)) / 2
@@ -42,6 +42,8 @@ def draw_cloud(points: Tensor, size: int, up: str = "y") -> Tensor:
 def _tile(content: Tensor, size: int, up: str) -> Tensor:
     if content.ndim == 2:
         return draw_cloud(content, size, up)
+    if len(content) > size:
+        return resized(content.cpu(), (size, size))
     return F.interpolate(content.cpu().permute(2, 0, 1)[None], (size, size))[0].permute(1, 2, 0)
 
 

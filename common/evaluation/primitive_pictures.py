@@ -1,6 +1,8 @@
 """A ray marcher for primitives. The camera looks down on the origin from the front right, with y up."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -53,12 +55,33 @@ def first_hits(
     return is_hit, eye + after[:, None] * directions
 
 
-def cast_rays(size: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def cast_rays(size: int, device: torch.device, position: Sequence[float] = EYE) -> tuple[Tensor, Tensor]:
     """The eye [3], and a direction [size^2, 3] for each pixel."""
-    eye = torch.tensor(EYE, dtype=torch.float64)
+    eye = torch.tensor(position, dtype=torch.float64)
     intrinsics = eye.new_tensor([[FOCAL * size, 0, size / 2], [0, FOCAL * size, size / 2], [0, 0, 1]])
     camera = Cameras(look_at(eye, 0 * eye, eye.new_tensor([0, 1, 0])), intrinsics, torch.tensor([size, size]))
     return eye.float().to(device), ray_directions(camera, pixel_grid(size, size)).float().to(device)
+
+
+def _in_surface(field: PrimitiveField, points: Tensor) -> Tensor:
+    values, covered = field.blend(points)
+    return values[:, 0].masked_fill(~covered, -torch.inf)
+
+
+def _shaded(colours: Tensor, normals: Tensor) -> Tensor:
+    return colours.clamp(0, 1) * (0.7 + 0.3 * (normals * normals.new_tensor(LIGHT)).sum(1, keepdim=True))
+
+
+@torch.no_grad()
+def render_colour(primitives: Primitives, size: int, towards_eye: Sequence[float], up: str = "y") -> Tensor:
+    """[H, W, 3], from a unit direction that is given with y up."""
+    field = PrimitiveField(primitives)
+    turn = {"x": 1, "y": 0, "z": -1}[up]  # a roll of the axes that makes `up` the second
+    eye, directions = cast_rays(size, field.srt.device, [math.hypot(*EYE) * x for x in towards_eye])
+    is_hit, points = first_hits(field, eye.roll(-turn), directions.roll(-turn, 1), partial(_in_surface, field))
+    image = torch.ones_like(directions)
+    image[is_hit] = _shaded(field(points)[:, 1:4], field.normals(points).roll(turn, 1))
+    return image.view(size, size, 3)
 
 
 @torch.no_grad()
@@ -68,20 +91,13 @@ def render(primitives: Primitives, size: int) -> Pictures:
     eye, directions = cast_rays(size, device)
     images = torch.ones(3, size * size, 3, device=device)
 
-    def in_surface(points: Tensor) -> Tensor:
-        values, covered = field.blend(points)
-        return values[:, 0].masked_fill(~covered, -torch.inf)
-
     def in_cube(points: Tensor) -> Tensor:
         return torch.where(field.pairs(points)[0].bincount(minlength=len(points)) > 0, 1, -torch.inf)
 
-    def shaded(colours: Tensor, normals: Tensor) -> Tensor:
-        return colours.clamp(0, 1) * (0.7 + 0.3 * (normals * normals.new_tensor(LIGHT)).sum(1, keepdim=True))
-
     for rays in torch.arange(size * size, device=device).split(2**16):
-        is_hit, points = first_hits(field, eye, directions[rays], in_surface)
+        is_hit, points = first_hits(field, eye, directions[rays], partial(_in_surface, field))
         normals = field.normals(points)
-        images[0, rays[is_hit]] = shaded(field(points)[:, 1:4], normals)
+        images[0, rays[is_hit]] = _shaded(field(points)[:, 1:4], normals)
         images[1, rays[is_hit]] = (normals + 1) / 2
 
         is_hit, points = first_hits(field, eye, directions[rays], in_cube)
@@ -89,5 +105,5 @@ def render(primitives: Primitives, size: int) -> Pictures:
         first = torch.diff(point, prepend=point.new_tensor([-1])) > 0
         sides = F.one_hot(local.abs().argmax(1), 3) * local.sign()
         tints = 0.35 + 0.65 * (cube[:, None] * points.new_tensor([0.8192, 0.6710, 0.5497])).frac()  # evenly spread
-        images[2, rays[is_hit][point[first]]] = shaded(tints, sides)[first]
+        images[2, rays[is_hit][point[first]]] = _shaded(tints, sides)[first]
     return Pictures(*images.view(3, size, size, 3))

@@ -12,6 +12,7 @@ from common.core.errors import require
 from common.formats.images import MAX_PIXELS, as_rgb
 
 MAX_BYTES = 2**31
+ALL_MATERIALS = "*.mtl"  # the name under which several material files are kept as one
 
 
 def _is_broken_image(path: Path) -> bool:
@@ -30,10 +31,11 @@ class Assets(dict[str, bytes]):
         self.folders = [path.parent]
         self.tried = [path]
         self.absent: list[str] = []
-        self.features: set[str] = set()  # rare ones that the mesh uses, and that a fit of version 1 may have ignored
         self._decoded: dict[int, tuple[Image.Image, np.ndarray]] = {}
 
     def get(self, name: str) -> bytes:  # type: ignore[override]
+        if name == ALL_MATERIALS:
+            return super().__getitem__(name)
         written = name.strip().replace("\\", "/")
         names = [written, unquote(written), Path(written).name, *written.split()[-1:]]  # the last: after MTL options
         for path in dict.fromkeys(folder / name for name in names for folder in self.folders):

@@ -68,6 +68,7 @@ def _read_ply(path: Path, count: int) -> np.ndarray:
 def read_cloud(path: Path, mesh_points: int, assets: meshes.Assets | None = None) -> np.ndarray:
     """Points [P, 3] in the file's own coordinates. A mesh gives `mesh_points`, spread evenly over its faces."""
     suffix = path.suffix.lower()
+    require(suffix in SUFFIXES, f"it is neither a cloud nor a mesh ({' '.join(SUFFIXES)})")
     if suffix == ".npy":
         points = map_npy(path)
     elif suffix == ".xyz":

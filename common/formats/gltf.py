@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from common.core.colours import srgb_to_linear
 from common.core.errors import require
 from common.formats.assets import Assets
 from common.formats.images import as_rgb, open_image
@@ -20,6 +21,7 @@ from common.geometry.surfaces import COLOUR, MATERIAL, PLAIN, Mesh
 COMPONENTS = {5120: "i1", 5121: "u1", 5122: "<i2", 5123: "<u2", 5125: "<u4", 5126: "<f4"}
 WIDTHS = {"SCALAR": 1, "VEC2": 2, "VEC3": 3, "VEC4": 4, "MAT4": 16}
 TRIANGLES, STRIP, FAN = 4, 5, 6
+LINEAR_PLAIN = np.r_[srgb_to_linear(np.array(PLAIN[COLOUR])), PLAIN[MATERIAL]]
 MAX_ELEMENTS = 100_000_000  # of an accessor, which need not be backed by any bytes
 UNREADABLE = {  # extensions without which the geometry is wrong
     "KHR_draco_mesh_compression": "compressed with Draco",
@@ -134,14 +136,11 @@ class Document:
         else:
             values = np.zeros((count, width), COMPONENTS[component])
         if "sparse" in accessor:
-            self.assets.features.add("sparse")
             sparse = accessor["sparse"]
             changed = self._elements(sparse["indices"], sparse["indices"]["componentType"], sparse["count"], 1)
             values[changed[:, 0]] = self._elements(sparse["values"], component, sparse["count"], width)
         if values.dtype.kind == "f" or not (is_unit or accessor.get("normalized")):
             return values
-        if not is_unit:
-            self.assets.features.add("normalised")
         return np.maximum(values / np.iinfo(values.dtype).max, -1)
 
     def count_faces(self) -> int:
@@ -163,7 +162,6 @@ class Document:
         morph_weights = node.get("weights", mesh.get("weights", ()))
         for weight, target in zip(morph_weights, primitive.get("targets", ()), strict=False):
             if weight and "POSITION" in target:
-                self.assets.features.add("morph")
                 positions += weight * self.accessor(target["POSITION"])
         if "skin" in node and "JOINTS_0" in attributes:  # then the node's own place does not count
             to_world = self._skinning(self.tree["skins"][node["skin"]], attributes)
@@ -172,12 +170,10 @@ class Document:
         mode = primitive.get("mode", TRIANGLES)
         indices = self.accessor(primitive["indices"])[:, 0] if "indices" in primitive else np.arange(len(positions))
         corners = _corners(indices, mode)
-        if mode == FAN:
-            self.assets.features.add("fan")
         if np.linalg.det(to_world).mean() < 0:  # a mirror turns faces inside out
             corners = corners[:, ::-1]
 
-        factors, textures = self._material(primitive["material"]) if "material" in primitive else (PLAIN, [])
+        factors, textures = self._material(primitive["material"]) if "material" in primitive else (LINEAR_PLAIN, [])
         factors = np.tile(np.array(factors, np.float32), (len(corners), 3, 1))
         if "COLOR_0" in attributes:
             colours = self.accessor(attributes["COLOR_0"], is_unit=True)[corners, :3]
@@ -191,11 +187,11 @@ class Document:
                 usable.append((range(len(corners)), channels, image))
         if len(uvs) == 2 and np.array_equal(*uvs):
             uvs.pop()
-        return Mesh(positions[corners], factors, np.concatenate(uvs or [np.zeros((len(corners), 3, 2))], -1), usable)
+        uv = np.concatenate(uvs or [np.zeros((len(corners), 3, 2))], -1)
+        return Mesh(positions[corners], factors, uv, usable, is_linear=True)
 
     def _skinning(self, skin: dict[str, Any], attributes: dict[str, int]) -> np.ndarray:
         """Each vertex's matrix to the world, [V, 4, 4]."""
-        self.assets.features.add("skin")
         joints = np.array([self.to_world[joint] for joint in skin["joints"]])
         if "inverseBindMatrices" in skin:
             joints = joints @ self.accessor(skin["inverseBindMatrices"])[: len(joints)].reshape(-1, 4, 4).swapaxes(1, 2)
@@ -212,8 +208,6 @@ class Document:
         scale = transform.get("scale", [1.0, 1.0])
         angle = transform.get("rotation", 0)
         across, down = transform.get("offset", (0, 0))
-        if number or angle or across or down or scale != [1, 1]:
-            self.assets.features.add("uv")
         if f"TEXCOORD_{number}" not in attributes:
             self.assets.absent.append("a textured material's UVs")
             return None

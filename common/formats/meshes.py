@@ -1,6 +1,6 @@
 """Mesh files as triangles that know their colour, roughness and metallic. trimesh reads all but glTF.
 
-Colours are taken and written as they are stored, with no change of gamma.
+glTF's factors and vertex colours are linear. Every other colour is taken for sRGB.
 """
 
 import io
@@ -13,13 +13,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from common.core.colours import srgb_to_linear
 from common.core.errors import require
 from common.core.files import write_atomically
-from common.formats import gltf
-from common.formats.assets import MAX_BYTES, Assets
+from common.formats import gltf, polygons
+from common.formats.assets import ALL_MATERIALS, MAX_BYTES, Assets
 from common.formats.images import open_image
-from common.geometry.surfaces import COLOUR, PLAIN, Mesh, areas, joined
+from common.geometry.surfaces import COLOUR, MATERIAL, PLAIN, Mesh, areas, joined
 from common.geometry.surfaces import paint as paint  # released under this module's name
 from common.geometry.surfaces import sample_surface as sample_surface
 
@@ -81,6 +83,22 @@ def _with_absolute_indices(obj: bytes) -> bytes:
     return b"\n".join([*lines, b""])
 
 
+def _with_one_library(obj: bytes, assets: Assets) -> bytes:
+    """trimesh reads only the first file of materials that an OBJ names."""
+    from trimesh.util import decode_text
+
+    lines = re.findall(rb"(?m)^[ \t]*mtllib[ \t]+([^#\n]*[^#\s])", obj)
+    names = [name for line in lines for name in re.split(rb"(?i)(?<=\.mtl)[ \t]+", line)]
+    if len(names) < 2:
+        return obj
+    libraries = []
+    for name in dict.fromkeys(names):
+        with suppress(FileNotFoundError):  # which `assets` notes
+            libraries.append(assets.get(decode_text(name)))
+    assets[ALL_MATERIALS] = b"\n".join(libraries)
+    return f"mtllib {ALL_MATERIALS}\n".encode() + obj
+
+
 def _unit(colours: Any) -> np.ndarray:
     colours = np.asarray(colours)[..., :3]
     return colours / np.iinfo(colours.dtype).max if colours.dtype.kind in "iu" else colours
@@ -116,7 +134,6 @@ def _parts_by_texture(geometry: Any, names: list[bytes], assets: Assets) -> Iter
     """Of a PLY with several textures, which each face chooses among by its `texnumber`, as in MeshLab."""
     from trimesh.geometry import triangulate_quads
 
-    assets.features.add("textures")
     element = geometry.metadata["_ply_raw"]["face"]
     numbers = np.zeros(len(geometry.faces))
     if "texnumber" in element["properties"]:
@@ -137,12 +154,16 @@ def _read_with_trimesh(content: bytes, suffix: str, assets: Assets) -> list[Mesh
 
     logging.getLogger("trimesh").setLevel(logging.ERROR)  # it prints a traceback for a missing texture
     if suffix == ".obj" and re.search(rb"(?m)^[ \t]*f[ \t][^#\n]*-", content):
-        assets.features.add("relative indices")
         content = _with_absolute_indices(content)
+    if suffix == ".obj":
+        content = _with_one_library(polygons.obj_without_concave_faces(content), assets)
     scene: Any = trimesh.load_scene(io.BytesIO(content), suffix[1:], resolver=assets, process=False)
     geometries = [scene.geometry[scene.graph[node][1]] for node in scene.graph.nodes_geometry]
     geometries = [geometry for geometry in geometries if len(getattr(geometry, "faces", ()))]
     _check_count(sum(len(geometry.faces) for geometry in geometries))
+    if suffix in (".ply", ".off") and geometries and len(geometries[0].faces) > declared_faces(content, suffix):
+        stored = polygons.ply_polygons(geometries[0]) if suffix == ".ply" else polygons.off_polygons(content)
+        polygons.recut(geometries[0], stored)
     names = re.findall(rb"(?im)^comment +TextureFile +(.*\S)", _ply_header(content)) if suffix == ".ply" else []
     if len(names) > 1 and geometries:
         return list(_parts_by_texture(geometries[0], names, assets))
@@ -176,14 +197,40 @@ def read_mesh(path: Path, assets: Assets | None = None) -> Mesh:
     return mesh._replace(factors=np.nan_to_num(mesh.factors).clip(0, 1), uv=np.nan_to_num(mesh.uv, posinf=0, neginf=0))
 
 
-def write_glb(path: Path, vertices: np.ndarray, faces: np.ndarray, colours: np.ndarray) -> None:
-    """Vertex colours [V, 3] in [0, 1], and no material, which would make many readers ignore them."""
+def _write_scene(path: Path, vertices: np.ndarray, faces: np.ndarray, normals: np.ndarray | None, visual: Any) -> None:
     import trimesh
 
     centre = (vertices.min(0) + vertices.max(0)) / 2
     shift = centre * (np.abs(centre).max() > 1000 * np.ptp(vertices, axis=0).max())  # too far for single precision
-    colours = (colours * 255).round().astype(np.uint8)
-    mesh = trimesh.Trimesh(vertices - shift, faces, vertex_colors=colours, process=False)
+    mesh = trimesh.Trimesh(vertices - shift, faces, vertex_normals=normals, visual=visual, process=False)
     scene = trimesh.Scene()
     scene.add_geometry(mesh, transform=trimesh.transformations.translation_matrix(shift))
-    write_atomically(path, trimesh.exchange.gltf.export_glb(scene))
+    write_atomically(path, trimesh.exchange.gltf.export_glb(scene, include_normals=normals is not None))
+
+
+def _levels(values: np.ndarray) -> np.ndarray:
+    return (values * 255).round().astype(np.uint8)
+
+
+def write_glb(
+    path: Path, vertices: np.ndarray, faces: np.ndarray, colours: np.ndarray, normals: np.ndarray | None = None
+) -> None:
+    """sRGB vertex colours [V, 3] in [0, 1], and no material, which would make many readers ignore them."""
+    from trimesh.visual import ColorVisuals
+
+    _write_scene(path, vertices, faces, normals, ColorVisuals(vertex_colors=_levels(srgb_to_linear(colours))))
+
+
+def write_textured_glb(
+    path: Path, vertices: np.ndarray, faces: np.ndarray, normals: np.ndarray, uv: np.ndarray, texture: np.ndarray
+) -> None:
+    """`texture` [H, W, 5] holds sRGB colour, roughness and metallic in [0, 1]."""
+    from trimesh.visual import TextureVisuals
+    from trimesh.visual.material import PBRMaterial
+
+    levels = _levels(texture)
+    packed = np.pad(levels[..., MATERIAL], ((0, 0), (0, 0), (1, 0)), constant_values=255)  # into green and blue
+    material = PBRMaterial(
+        baseColorTexture=Image.fromarray(levels[..., COLOUR]), metallicRoughnessTexture=Image.fromarray(packed)
+    )
+    _write_scene(path, vertices, faces, normals, TextureVisuals(uv, material))

@@ -1,4 +1,4 @@
-"""What a generator can be told to make: a class, a coarse voxel grid or an embedding. Each becomes a flat vector."""
+"""What a generator can be told to make: a class, voxels, an embedding, a text or an image. Each becomes a vector."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -82,12 +82,12 @@ class ByEmbedding(NamedTuple):
     scale: float  # the root mean square of the data's
 
     def of(self, cloud: Cloud) -> np.ndarray:
-        return self._checked(cloud.embedding(), f"the embedding of {cloud.name}")
+        return self.scaled(cloud.embedding(), f"the embedding of {cloud.name}")
 
     def read(self, text: str) -> np.ndarray:
-        return self._checked(clouds.read_embedding(Path(text).expanduser()), text)
+        return self.scaled(clouds.read_embedding(Path(text).expanduser()), text)
 
-    def _checked(self, vector: np.ndarray, name: str) -> np.ndarray:
+    def scaled(self, vector: np.ndarray, name: str) -> np.ndarray:
         require(len(vector) == self.size, f"{name} has {len(vector)} numbers, and the model takes {self.size}")
         return (vector / self.scale).astype(np.float32)
 
@@ -95,6 +95,7 @@ class ByEmbedding(NamedTuple):
         return {"embedding": heat_map(vector[None, :, None] - vector.min() + 1)}
 
 
+EMBEDDED = ("embedding", "text", "image")  # the last two through an encoder
 Conditions = ByClass | ByVoxels | ByEmbedding
 
 
@@ -125,7 +126,7 @@ def _find_embedding(shapes: Sequence[Cloud]) -> tuple[int, float]:
 
 
 def _find(kind: str, shapes: Sequence[Cloud]) -> dict[str, Any]:
-    if kind == "embedding":
+    if kind in EMBEDDED:
         return dict(zip(("embedding_size", "embedding_scale"), _find_embedding(shapes), strict=True))
     return {"classes": _find_classes(shapes)} if kind == "class" else {"voxel_box": _find_box(shapes)}
 
@@ -138,6 +139,7 @@ def complete(config: Any, earlier: dict[str, Any], shapes: Sequence[Cloud], is_n
     found = _find(config.condition, shapes) if shapes and config.condition != "none" else {}
     same_size = earlier.get("embedding_size") == found.get("embedding_size", 0)
     fits = same_size and set(found.get("classes", ())) <= set(earlier.get("classes", ()))
+    fits &= earlier.get("encoder_digest") == getattr(config, "encoder_digest", None)
     if earlier.get("condition") != config.condition or (is_new and not fits):
         earlier = {}
     for key in ("classes", "voxel_box", "embedding_size", "embedding_scale"):
@@ -154,15 +156,22 @@ def kind_of(config: Any) -> Conditions | None:
     kinds: dict[str, Conditions] = {
         "class": ByClass(config.classes),
         "voxels": ByVoxels(config.voxels, config.voxel_box),
-        "embedding": ByEmbedding(config.embedding_size, config.embedding_scale),
+        **dict.fromkeys(EMBEDDED, ByEmbedding(config.embedding_size, config.embedding_scale)),
     }
     return kinds.get(config.condition)
 
 
 def read_condition(
-    kind: Conditions | None, text: str | None, guidance: float, trained: dict[str, Any]
+    kind: Conditions | None,
+    text: str | None,
+    guidance: float,
+    trained: dict[str, Any],
+    encoded: np.ndarray | None = None,
 ) -> Tensor | None:
-    """`--condition` as a batch of one, [1, size + 1], for a model that was `trained` with this config."""
+    """`--condition` as a batch of one, [1, size + 1], for a model that was `trained` with this config.
+
+    `encoded` is what an encoder has made of it, if the model has one.
+    """
     require(kind or text is None, "--condition needs a model that was trained with model.prior.condition")
     if kind and (text is None or guidance != 1):
         needs = "give --condition, and leave model.sampler.guidance at 1"
@@ -171,7 +180,8 @@ def read_condition(
         kind = kind._replace(rescale=trained["data"]["rescale"])
     if not kind or text is None:
         return None
-    return torch.from_numpy(np.append(kind.read(text), 1)).float()[None]
+    vector = kind.scaled(encoded, text) if isinstance(kind, ByEmbedding) and encoded is not None else kind.read(text)
+    return torch.from_numpy(np.append(vector, 1)).float()[None]
 
 
 read_wish = read_condition  # its released name

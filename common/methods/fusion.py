@@ -17,6 +17,7 @@ from common.core.errors import require
 from common.core.order import evenly_spaced
 from common.core.progress import progress
 from common.data.photos import Views
+from common.geometry.specks import without_specks
 from common.geometry.voxels import dilate, flat_index
 from common.methods.spaces import Space, without_strays
 
@@ -130,19 +131,6 @@ def _zero_crossing(
     return torch.from_numpy(vertices.T.copy()), faces
 
 
-def without_specks(vertex_count: int, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers of the vertices that stay, and their faces."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    edges = faces[:, :2].flatten(), faces[:, 1:].flatten()
-    _, parts = connected_components(coo_array((np.ones(len(edges[0])), edges), (vertex_count,) * 2), directed=False)
-    part_of_face = parts[faces[:, 0]]
-    sizes = np.bincount(part_of_face)
-    kept, faces = np.unique(faces[sizes[part_of_face] >= SPECK * sizes.max()], return_inverse=True)
-    return kept, faces.reshape(-1, 3)
-
-
 def _colours(places: Tensor, volume: Volume, views: Views, maps: Sequence[DepthMap]) -> Tensor:
     """Means [V, 3] over the views whose surface is there."""
     totals = torch.zeros(places.shape[1], 4)
@@ -159,7 +147,7 @@ def fuse(views: Views, maps: Sequence[DepthMap], space: Space, width: float, max
     while True:
         volume, is_near = _voxels_near(points, space, width)
         places, faces = _zero_crossing(volume, is_near, views, maps)
-        kept, faces = without_specks(places.shape[1], faces)
+        kept, faces = without_specks(places.shape[1], faces, SPECK)
         if len(faces) <= max_faces:
             break
         width = 1.02 * volume.width * math.sqrt(len(faces) / max_faces)

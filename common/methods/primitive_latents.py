@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from types import ModuleType
@@ -12,18 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from common.core import ranks, signals
 from common.core.checkpoint import check_format, load_state, read_torch_file
 from common.core.config import convert, flatten
 from common.core.errors import UserError, reading, require
-from common.core.files import npy_bytes, write_atomically
 from common.core.order import random_for, random_subset
 from common.data.cloud_sets import Cloud, built_in_embedding, chosen_categories, folder_labels
-from common.data.prepared import ROUND, digest_of
+from common.data.prepared import digest_of, fill_cache, load_array
+from common.data.primitive_fitting import fit_mesh
 from common.data.primitive_sets import Shape, built_in_shapes, folder_shapes
 from common.evaluation.primitive_meshing import export_glb, extract_surface
+from common.formats import meshes, primx
 from common.formats.clouds import embedding_beside
 from common.geometry.primitives import Primitives
 from common.geometry.surfaces import sample_surface
@@ -96,25 +95,8 @@ def _fitted_surface(shape: Shape, count: int) -> np.ndarray:
     return surface_points(shape.load()[0], count)
 
 
-def _tokens(file: Path) -> np.ndarray:
-    with reading(file):
-        return np.load(file)
-
-
-def _is_complete(file: Path) -> bool:
-    with suppress(OSError, ValueError, EOFError):
-        return np.lib.format.open_memmap(file, mode="r").ndim == 2
-    return False
-
-
-def _fill_cache(files: dict[Path, Shape], encode: Callable[[Primitives], Tensor]) -> None:
-    todo = ranks.on_first_rank(lambda: [file for file in files if not _is_complete(file)])
-    for start in tqdm(range(0, len(todo), ROUND), "encoding", disable=ranks.rank() > 0 or not todo or None):
-        for file in ranks.my_share(todo[start : start + ROUND]):
-            primitives, _ = files[file].load()
-            write_atomically(file, npy_bytes(encode(primitives).cpu().numpy()))
-        ranks.gather(None)  # none may read a file before it is written
-    ranks.say(f"latents: {len(todo):,} encoded, {len(files) - len(todo):,} ready")
+def _fitted(shape: Shape) -> Primitives:
+    return shape.load()[0]
 
 
 def encoded_shapes(
@@ -129,7 +111,7 @@ def encoded_shapes(
     shapes = built_in_shapes(data.demo_shapes, size) if is_demo else folder_shapes(root, data.cache_dir, size)
     weights = digest_of(*(weight.cpu().numpy().tobytes() for weight in state.values()))
     cache = Path(data.cache_dir).expanduser().resolve() / "latents" / weights
-    files = {}
+    makers = {}
     labels = {shape.name: folder_labels(Path(shape.name))[0] for part in shapes.values() for shape in part}
     if any(folder_labels(Path(name))[1] for name in labels):
         ranks.warn("folders named train, val or test do not count here: meshes are split by a hash, as for their VAE")
@@ -138,16 +120,16 @@ def encoded_shapes(
     def as_cloud(shape: Shape) -> Cloud:
         require(shape.size == size, f"{shape.name} has {shape.size} primitives, and the VAE's data.num_prims is {size}")
         file = cache / f"{digest_of(shape.content.encode())}.npy"
-        files[file] = shape
-        beside = partial(embedding_beside, Path(root or "").expanduser() / shape.name)
-        embedding = beside if root else partial(built_in_embedding, shape.name)
+        makers[file] = lambda: encode(_fitted(shape)).cpu().numpy()
+        source = Path(root).expanduser() / shape.name if root else None
+        embedding = partial(embedding_beside, source) if source else partial(built_in_embedding, shape.name)
         surface = partial(_fitted_surface, shape, data.num_points)
-        return Cloud(
-            shape.name, shape.identity, labels[shape.name], surface, embedding, partial(_tokens, file), shape.assets
-        )
+        cloud = Cloud(shape.name, shape.identity, labels[shape.name], surface, embedding, partial(load_array, file))
+        fitted = partial(_fitted, shape)
+        return cloud._replace(assets=shape.assets, source=source, primitives=fitted, content=shape.content)
 
     found = {split: [as_cloud(x) for x in part if labels[x.name] in chosen] for split, part in shapes.items()}
-    _fill_cache(files, encode)
+    fill_cache(makers, "latents")
     return found
 
 
@@ -157,11 +139,26 @@ def measure_tokens(clouds: list[Cloud], most: int = 1000) -> tuple[Tensor, Tenso
     return tokens.mean(0), tokens.std(0, correction=0).clamp(min=1e-6)
 
 
-def write_meshes(folder: Path, shapes: Iterable[Primitives]) -> None:
-    """A GLB for each shape, in place of earlier ones."""
+def fit_file(path: Path, count: int) -> Primitives:
+    """A mesh's primitives, as the cache would hold them, or those in one of PrimX's files."""
+    if path.suffix.lower() == ".pt":
+        primitives, _ = primx.read_primitives(path)
+        require(len(primitives.srt) == count, f"{path} has {len(primitives.srt)} primitives, and the VAE {count}")
+        return primitives
+    with reading(path):
+        require(path.suffix.lower() in meshes.SUFFIXES, f"it is not a mesh ({' '.join(meshes.SUFFIXES)})")
+        mesh = meshes.read_mesh(path, assets := meshes.Assets(path))
+    if assets.absent:
+        ranks.warn(f"{path}: {', '.join(assets.absent)} not found or not readable; plain colours stand in")
+    return Primitives(*(part.half() for part in fit_mesh(mesh, count)[0]))
+
+
+def write_meshes(folder: Path, shapes: Iterable[Primitives], grid: int = 0, **asset: Any) -> None:
+    """A GLB for each shape, in place of earlier ones. `asset` is for `export_glb`."""
     for earlier in folder.glob("sample_*.glb"):
         if earlier.stem.removeprefix("sample_").isdecimal():
             earlier.unlink()
     for i, primitives in enumerate(shapes):
-        if not export_glb(folder / f"sample_{i:04d}.glb", primitives, resolution=max(resolution_for(primitives), 128)):
+        resolution = grid or max(resolution_for(primitives), 128)
+        if not export_glb(folder / f"sample_{i:04d}.glb", primitives, resolution=resolution, **asset):
             ranks.warn(f"sample {i} has no surface, so it has no GLB file")

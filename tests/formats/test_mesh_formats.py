@@ -72,7 +72,7 @@ def test_gltf_factors_multiply_tiled_textures(tmp_path):
     material = {"baseColorFactor": [102, 255, 255, 255], "roughnessFactor": 0.5, "metallicFactor": 0.25}
     mesh = square(tiles=2, baseColorTexture=quadrants(), metallicRoughnessTexture=packed, **material)
     values = values_at(saved(mesh, tmp_path / "a.glb"), np.concatenate([QUADRANTS / 2, QUADRANTS / 2 + [0.5, 0.5, 0]]))
-    np.testing.assert_allclose(values[:, 1:4], np.tile(COLOURS * [0.4, 1, 1], (2, 1)), atol=1e-6)
+    np.testing.assert_allclose(values[:, 1:4], np.tile(COLOURS * [0.6652, 1, 1], (2, 1)), atol=1e-4)
     np.testing.assert_allclose(values[:, 4:], 0.2, atol=1e-6)
 
 
@@ -80,7 +80,8 @@ def test_gltf_factors_multiply_tiled_textures(tmp_path):
 def test_vertex_colours_are_interpolated(tmp_path, suffix):
     mesh = trimesh.Trimesh(np.eye(3), [[0, 1, 2]], vertex_colors=[RED, GREEN, BLUE])
     values = values_at(saved(mesh, tmp_path / f"a{suffix}"), [[0.2, 0.3, 0.5]])
-    np.testing.assert_allclose(values[0, 1:4], [0.2, 0.3, 0.5], atol=1e-6)
+    expected = [0.4845, 0.5838, 0.7354] if suffix == ".glb" else [0.2, 0.3, 0.5]  # glTF's are linear
+    np.testing.assert_allclose(values[0, 1:4], expected, atol=1e-4)
 
 
 def test_face_colours_and_vertex_colours_beside_a_material_are_kept(tmp_path):
@@ -92,8 +93,60 @@ def test_face_colours_and_vertex_colours_beside_a_material_are_kept(tmp_path):
     mesh = square(baseColorFactor=[255, 51, 255, 255])
     mesh.visual.vertex_attributes["color"] = np.array([[*GREEN, 255]] * 4, np.uint8)
     np.testing.assert_allclose(
-        values_at(saved(mesh, tmp_path / "a.glb"), QUADRANTS)[:, 1:4], [[0, 0.2, 0]] * 4, atol=1e-6
+        values_at(saved(mesh, tmp_path / "a.glb"), QUADRANTS)[:, 1:4], [[0, 0.4845, 0]] * 4, atol=1e-4
     )
+
+
+def test_a_grey_is_the_same_however_gltf_stores_it(tmp_path):
+    linear = [55, 55, 55, 255]  # 128 in sRGB
+    by_vertex = trimesh.Trimesh(square().vertices, square().faces, vertex_colors=[linear] * 4)
+    by_texel = square(baseColorTexture=Image.new("RGB", (2, 2), (128,) * 3))
+    paths = [
+        saved(x, tmp_path / f"{i}.glb") for i, x in enumerate([by_vertex, by_texel, square(baseColorFactor=linear)])
+    ]
+    meshes.write_glb(tmp_path / "ours.glb", square().vertices, square().faces, np.full((4, 3), 128 / 255))
+    for path in (*paths, tmp_path / "ours.glb"):
+        np.testing.assert_allclose(values_at(path, QUADRANTS)[:, 1:4], 128 / 255, atol=1e-3)
+
+
+@pytest.mark.parametrize("header", ["mtllib a.mtl\nmtllib b c.mtl", "mtllib a.mtl b c.mtl\r"])
+def test_an_obj_may_name_several_files_of_materials(tmp_path, header):
+    (tmp_path / "a.mtl").write_text("newmtl red\nKd 1 0 0")
+    (tmp_path / "b c.mtl").write_text("newmtl blue\nKd 0 0 1")
+    faces = "v 0 0 0\nv 1 0 0\nv 1 1 0\nv 0 1 0\nusemtl red\nf 1 2 3\nusemtl blue\nf 1 3 4\n"
+    (tmp_path / "a.obj").write_text(f"{header}\n{faces}")
+    assert values_at(tmp_path / "a.obj", QUADRANTS[[3, 0]])[:, 1:4].round(5).tolist() == [[1, 0, 0], [0, 0, 1]]
+
+
+ELL = [(0, 0), (2, 0), (2, 1), (1, 1), (1, 2), (0, 2), (0, 1)]  # its last corner is on a straight line
+DART = [(0, 0), (2, 0), (0.5, 0.5), (0, 2)]
+
+
+def polygon_file(kind, points, polygons):
+    vertices = "".join(f"{x} {y} {z}\n" for x, y, z in points)
+    faces = "".join(f"{len(each)} {' '.join(map(str, each))}\n" for each in polygons)
+    if kind == "obj":
+        lines = [f"v {line}" for line in vertices.splitlines()]
+        return "\n".join(lines + [f"f {' '.join(str(i + 1) for i in each)}" for each in polygons]).encode()
+    if kind == "off":
+        return f"OFF\n{len(points)} {len(polygons)} 0\n{vertices}{faces}".encode()
+    header = f"element vertex {len(points)}\n" + "".join(f"property float {axis}\n" for axis in "xyz")
+    header += f"element face {len(polygons)}\nproperty list int int vertex_indices\nend_header\n"
+    if kind == "ply":
+        return f"ply\nformat ascii 1.0\n{header}{vertices}{faces}".encode()
+    body = np.array(points, "<f4").tobytes() + np.array(faces.split(), "<i4").tobytes()
+    return f"ply\nformat binary_little_endian 1.0\n{header}".encode() + body
+
+
+@pytest.mark.parametrize("outline, area", [(ELL, 3), (DART, 1)])
+@pytest.mark.parametrize("kind", ["obj", "off", "ply", "binary.ply"])
+def test_a_concave_polygon_keeps_its_area_and_its_side_from_any_first_corner(tmp_path, kind, outline, area):
+    corners = np.arange(len(outline))
+    polygons = [np.roll(corners[::way], first) for way in (1, -1) for first in corners]
+    (tmp_path / f"a.{kind}").write_bytes(polygon_file(kind, [(x, y, 0) for x, y in outline], polygons))
+    first, second, third = read_mesh(tmp_path / f"a.{kind}").triangles.swapaxes(0, 1)
+    signed = np.cross(second - first, third - first)[:, 2] / 2
+    assert [signed.clip(0).sum(), (-signed).clip(0).sum()] == pytest.approx([area * len(outline)] * 2)
 
 
 RED_OBJ = "v 0 0 0 1 0 0\nv 1 0 0 1 0 0\nv 0 1 0 1 0 0\nvt 0 0\nf 1/1 2/1 3/1\n"

@@ -6,12 +6,13 @@ import trimesh
 
 from common.data import demo_shapes
 from common.data.primitive_fitting import fit_mesh, place_cubes, sample_nodes
-from common.evaluation.primitive_meshing import export_glb
+from common.evaluation.primitive_meshing import SPECK, export_glb
 from common.evaluation.primitive_pictures import EYE, cast_rays, render
-from common.formats.meshes import read_mesh
+from common.formats.meshes import paint, read_mesh
 from common.formats.primx import encode_primitives, read_primitives
 from common.geometry.mesh_distance import back_faces
 from common.geometry.primitives import PrimitiveField, Primitives
+from common.geometry.specks import without_specks
 
 CENTRE, RADIUS = np.array([10, -20, 30]), 4.5
 
@@ -83,10 +84,31 @@ def test_the_export_is_the_source_again_with_vertex_colours(sphere, tmp_path):
     (mesh,) = trimesh.load_scene(tmp_path / "a.glb").geometry.values()
     directions = (mesh.vertices - CENTRE) / RADIUS
     np.testing.assert_allclose(np.linalg.norm(directions, axis=1), 1, atol=0.005)
-    np.testing.assert_allclose(mesh.visual.vertex_colors[:, :3] / 255, (directions + 1) / 2, atol=0.015)
+    np.testing.assert_allclose(mesh.visual.vertex_colors[:, :3] / 255, ((directions + 1) / 2) ** 2.2, atol=0.03)
     assert mesh.is_watertight and mesh.volume == pytest.approx(4 / 3 * np.pi * RADIUS**3, rel=0.02)
     assert b"material" not in (tmp_path / "a.glb").read_bytes()
     assert not export_glb(tmp_path / "b.glb", sphere[0]._replace(values=-sphere[0].values.abs()), resolution=16)
+
+
+def test_an_asset_keeps_to_its_budget_and_its_textures_hold_the_field(sphere, tmp_path):
+    assert export_glb(tmp_path / "a.glb", *sphere, resolution=64, max_faces=600, texture_size=128)
+    (mesh,) = trimesh.load_scene(tmp_path / "a.glb").geometry.values()
+    assert 500 < len(mesh.faces) <= 600 and mesh.visual.material.baseColorTexture.size == (128, 128)
+    assert b"NORMAL" in (tmp_path / "a.glb").read_bytes()
+    assert (mesh.vertex_normals * (mesh.vertices - CENTRE) / RADIUS).sum(1).min() > 0.98
+
+    asset = read_mesh(tmp_path / "a.glb")
+    faces = np.arange(len(asset.triangles)).repeat(3)
+    corners = np.tile(np.eye(3), (len(asset.triangles), 1))  # where the seams are
+    points = torch.from_numpy((asset.triangles.reshape(-1, 3) - sphere[1][1:]) / sphere[1][0]).float()
+    np.testing.assert_allclose(paint(asset, faces, corners), PrimitiveField(sphere[0])(points)[:, 1:], atol=0.03)
+
+
+def test_a_speck_is_dropped_and_a_small_part_stays():
+    parts = [trimesh.creation.icosphere(level) for level in (0, 5, 2)]
+    mesh = trimesh.util.concatenate(parts)
+    kept, faces = without_specks(len(mesh.vertices), mesh.faces, SPECK)
+    np.testing.assert_array_equal(mesh.vertices[kept][faces], mesh.triangles[20:])
 
 
 def test_the_marcher_meets_the_sphere_where_geometry_says(sphere):

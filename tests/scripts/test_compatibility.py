@@ -2,10 +2,13 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+import torch
 
 from common.data.primitive_sets import fit_folder
+from common.formats.primx import read_primitives
 from tests.jobs import FIXTURES, SCRIPTS, Job, contents, untimed
 
 FORMAT_1 = FIXTURES / "format_1"
@@ -24,8 +27,10 @@ def test_a_stored_run_scores_as_it_did_and_resumes(tmp_path, name):
     assert job.rows("train")[-1]["loss"] == pytest.approx(losses[name], rel=0.05)
 
 
-def test_a_stored_fit_is_found_and_used(tmp_path):
+def test_a_stored_fit_opens_and_stays_but_its_colours_may_be_wrong_so_the_mesh_is_fitted_again(tmp_path):
     cache = shutil.copytree(FORMAT_1 / "cache", tmp_path / "cache")
     before = contents(cache)
     (fit,) = fit_folder(FORMAT_1 / "meshes", cache, 4).values()
-    assert {path: path.read_bytes() for path in cache.glob("*.pt")} == before and fit.size == 4
+    (stored,) = before
+    assert before.items() < contents(cache).items() and Path(fit.file) != stored
+    torch.testing.assert_close(read_primitives(stored), read_primitives(Path(fit.file)), rtol=0, atol=2e-3)

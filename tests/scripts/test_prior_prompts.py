@@ -1,0 +1,197 @@
+"""Text and image conditions, with tiny random encoders in folders; interpolation; and use from Python."""
+
+import re
+import shutil
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+import torch
+import trimesh
+from PIL import Image
+
+import train_prior as prior
+from common.core.config import load_config
+from common.core.errors import UserError
+from common.data import demo_shapes
+from common.data.cloud_sets import Cloud, built_in_clouds
+from common.geometry.blends import paired, slerp
+from common.methods import prompts
+from common.methods.encoders import Encoder
+from tests.jobs import FIXTURES, ROOT
+from tests.mesh_files import write_obj
+
+CPU = torch.device("cpu")
+TINY = {
+    "hidden_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "intermediate_size": 8,
+    "initializer_range": 1.0,
+}
+
+
+@pytest.fixture(scope="module")
+def encoders(tmp_path_factory):
+    transformers = pytest.importorskip("transformers")
+    root = tmp_path_factory.mktemp("encoders")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", *demo_shapes.HUES, *demo_shapes.FAMILIES]
+    torch.manual_seed(0)
+    for name in ("text", "other"):
+        transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **TINY)).save_pretrained(root / name)
+        transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(root / name)
+    transformers.ViTModel(transformers.ViTConfig(image_size=16, patch_size=8, **TINY)).save_pretrained(root / "image")
+    (root / "image/preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor", "size": 16}')
+    return root
+
+
+@pytest.fixture
+def main(tmp_path, monkeypatch):
+    """Runs the script in this process, which has imported transformers already."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(prior.signals, "catch_stop_signals", lambda: None)
+    monkeypatch.setattr(prior, "tune_cpu", lambda: None)
+    shutil.copy(FIXTURES / "format_1/vae/model.pt", "tiny_vae.pt")
+
+    def run(name, *words):
+        config = ROOT / f"tests/configs/{name}.yaml"
+        quiet = [f"training.{duty}_every=0" for duty in ("validate", "visualize")]
+        monkeypatch.setattr(
+            "sys.argv", ["train", str(config), "--outdir=run", "--max-eval=2", *quiet, *map(str, words)]
+        )
+        prior.main()
+
+    return run
+
+
+def latents(folder="run/samples"):
+    return prior.Latents(**{name: torch.from_numpy(x) for name, x in np.load(f"{folder}/latents.npz").items()})
+
+
+@pytest.mark.parametrize("name, kind", [("prior", "text"), ("prior", "image"), ("prior_primitives", "image")])
+def test_a_prompt_steers_the_samples_and_embeddings_are_made_once(main, encoders, capsys, name, kind):
+    words = (
+        f"model.prior.condition={kind}",
+        "data.renders=2",
+        "data.demo_shapes=4",
+        "data.grid=16",
+        "training.vae_steps=0",
+    )
+    main(name, *words, f"model.prior.encoder={encoders / kind}")
+    main(name, *words)  # the run knows its encoder
+    first, second = re.findall(r"prompts: (\d+) encoded, (\d+) ready", capsys.readouterr().out)
+    assert first == second[::-1] and first[1] == "0"
+    found = []
+    for colour in ("red", "blue", "red"):
+        Image.new("RGB", (20, 30), colour).save("photo.jpg")
+        main(name, *words, "--sample=1", "--condition", f"a {colour} chair" if kind == "text" else "photo.jpg")
+        found.append(latents().points)
+    assert torch.equal(found[0], found[2]) and not torch.equal(found[0], found[1])
+
+
+def test_an_encoder_may_move_but_not_change(main, encoders):
+    main("prior", "model.prior.condition=text", f"model.prior.encoder={encoders / 'text'}")
+    words = "prior", "model.prior.condition=text", "--sample=1", "--condition=a red chair"
+    main(*words, f"model.prior.encoder={shutil.copytree(encoders / 'text', 'moved')}")
+    for name, problem in (("other", "not those that this run"), ("image", "reads no text"), ("", "cannot load")):
+        with pytest.raises(UserError, match=problem):
+            main(*words, f"model.prior.encoder={encoders / name}")
+
+
+def test_a_sentence_is_the_same_beside_a_longer_one(encoders):
+    encoder = Encoder("text", str(encoders / "text"), CPU)
+    np.testing.assert_allclose(encoder(["a chair", "a red " * 600])[0], encoder(["a chair"])[0], atol=1e-6)
+
+
+def test_without_transformers_one_line_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(UserError, match="pip install transformers"):
+        Encoder("text", None, CPU)
+
+
+def beside(source):
+    return Cloud(source.name, "", "", lambda: np.random.default_rng(0).normal(size=(50, 3)), source=source)
+
+
+def test_captions_as_editors_save_them(tmp_path):
+    cloud = beside(tmp_path / "a.v2.ply")
+    with pytest.raises(UserError, match=r"has no caption.*a\.v2\.txt"):
+        prompts.captions_of(cloud)
+    (tmp_path / "a.v2.txt").write_bytes("\ufeffa café\r\n chair \r\n".encode())
+    assert prompts.captions_of(cloud) == ["a café chair"]
+    for content in (b" \n", "a chair".encode("utf-16"), b"a" * 70_000):
+        (tmp_path / "a.v2.txt").write_bytes(content)
+        with pytest.raises(UserError, match=r"a\.v2\.txt"):
+            prompts.captions_of(cloud)
+
+
+def test_a_picture_beside_a_mesh_is_its_prompt_unless_it_is_its_texture(tmp_path):
+    cloud = beside(write_obj(tmp_path, "model.png"))
+    first, second = prompts.pictures_of(cloud, 2, "y")
+    assert first != second
+    write_obj(tmp_path, "skin.png")
+    assert prompts.pictures_of(cloud, 2, "y")[0].tobytes() == Image.open(tmp_path / "model.png").tobytes()
+
+
+def test_a_photo_is_turned_upright_and_padded(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # a quarter turn
+    Image.new("RGB", (40, 20)).save(tmp_path / "a.jpg", exif=exif)
+    assert (np.array(prompts.read_picture(tmp_path / "a.jpg"))[..., 0] < 128).sum(0).tolist() == [0] * 10 + [
+        40
+    ] * 20 + [0] * 10
+
+
+def test_captions_name_family_and_colour_and_a_pair_can_be_left_out():
+    assert [demo_shapes.colour_name(x) for x in np.array([[1, 0, 0.1], [0.5, 0.5, 0], [0, 0.2, 1]])] == [
+        "red",
+        "yellow",
+        "blue",
+    ]
+    shapes = built_in_clouds(128, ())
+    assert all(cloud.category in caption for cloud in shapes["val"] for caption in prompts.captions_of(cloud))
+    gone = set(shapes["train"]) - set(prompts.leave_out(shapes, ["Green chair"])["train"])
+    assert {prompts.captions_of(cloud)[0] for cloud in gone} == {"a green chair"}
+
+
+# ---- Using a model ---------------------------------------------------------------------------------------------------
+
+
+def test_slerp_follows_a_circle_and_pairing_undoes_a_shuffle():
+    angles = torch.tensor([0, 0.3, 1]) * torch.pi / 2
+    blended = slerp(*torch.eye(2), torch.tensor([0, 0.3, 1]))
+    torch.testing.assert_close(blended, torch.stack([angles.cos(), angles.sin()], 1))
+    points = torch.randn(30, 3)
+    shuffled = points[torch.randperm(30)] + 5
+    torch.testing.assert_close(shuffled[paired(points, shuffled)], points + 5)
+
+
+def test_between_a_shape_and_itself_the_flow_comes_back():
+    config = load_config(prior.Config, ROOT / "tests/configs/prior.yaml", ["model.sampler.tolerance=1e-5"])
+    torch.manual_seed(0)
+    model = prior.LION(config)
+    for weight in model.average.parameters():
+        weight.normal_(0, 0.15)
+    shape = prior.Latents(*(torch.randn(1, *sides) for sides in prior.latent_shapes(config)))
+    found = prior.interpolate(model, config, shape, shape)
+    torch.testing.assert_close(found.points, shape.points.expand_as(found.points), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("name, suffix", [("prior", "ply"), ("prior_primitives", "glb")])
+def test_an_interpolation_ends_at_the_reconstructions_and_the_docs_python_runs(main, tmp_path, name, suffix):
+    trimesh.creation.box([1, 2, 1]).export("chair.glb")
+    trimesh.creation.icosphere(1).export("ball.obj")
+    main(name)
+    main(name, "--interpolate", "chair.glb", "ball.obj", "model.sampler.between=1", "data.grid=16")
+    model, config = prior.load_run("run")
+    found = latents("run/interpolation").points
+    for end, file in ((0, "chair.glb"), (2, "ball.obj")):
+        torch.testing.assert_close(found[end].sort(0)[0], prior.encode_file(model, config, file).points[0].sort(0)[0])
+    assert len(found) == 3 and (tmp_path / "run/interpolation/strip.png").exists()
+    with pytest.raises(UserError, match=f"missing.{suffix}"):
+        main(name, "--interpolate", "chair.glb", f"missing.{suffix}")
+
+    (code,) = re.findall(r"(?m)^    from pathlib import Path\n(?:    .*\n|\n)+", (ROOT / "docs/prior.md").read_text())
+    exec(textwrap.dedent(code).replace("runs/prior_demo", "run"), names := {})
+    assert names["cloud"].shape == (config.data.num_points, 3) and len(latents("my_samples").points) == 4
