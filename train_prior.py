@@ -1430,7 +1430,8 @@ def open_encoder(prior: PriorConfig, earlier: dict[str, Any], device: torch.devi
     earlier = earlier if earlier.get("condition") == prior.condition else {}
     encoder = Encoder(prior.condition, prior.encoder or earlier.get("encoder"), device)
     is_same = earlier.get("encoder_digest") in (None, encoder.digest)
-    require(is_same, f"model.prior.encoder is {encoder.name}, whose weights are not those that this run trained with")
+    problem = f"model.prior.encoder is {encoder.name}, whose weights are not those that this run trained with"
+    require(is_same, f"{problem}; for another encoder, start from a checkpoint that has none")
     prior.encoder = encoder.name
     prior.encoder_digest = encoder.digest
     return encoder
@@ -1456,7 +1457,7 @@ def build(config: Config, args: argparse.Namespace, folder: Path, device: torch.
         shapes = prompts.leave_out(shapes, config.data.leave_out)
     earlier_prior = earlier["config"]["model"].get("prior", {}) if earlier else {}
     if shapes and config.model.prior.condition in ("text", "image"):
-        encoder = open_encoder(config.model.prior, {} if trains and not resumes else earlier_prior, device)
+        encoder = open_encoder(config.model.prior, earlier_prior, device)
         shapes = prompts.with_embeddings(shapes, encoder, config.data)
     every_shape = [cloud for split in shapes.values() for cloud in split]
     complete(config.model.prior, earlier_prior, every_shape, is_new=trains and not resumes)
@@ -1472,7 +1473,9 @@ def load_run(folder: Path | str, device: torch.device | str = "cpu") -> tuple[La
     config = load_config(Config, folder / "config.yaml")
     only_sample = argparse.Namespace(sample=1, eval_only=False, speed_test=None, checkpoint=None)
     model, _ = build(config, only_sample, folder, torch.device(device))
-    load_weights(model, folder / "model.pt", config)
+    stored = load_weights(model, folder / "model.pt", config)
+    if stage_reached(stored["it"], config.training.vae_steps) == 1:
+        ranks.warn(f"{folder} holds only a VAE, so it can encode and decode, but its samples are noise")
     return model.eval().requires_grad_(False), config
 
 

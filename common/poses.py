@@ -21,7 +21,7 @@ from common.core.errors import printable, reading, require, run_main
 from common.core.progress import progress
 from common.core.ranks import warn
 from common.formats.capture import SUFFIXES, largest, list_photos
-from common.formats.images import open_image
+from common.formats.images import as_rgb, open_image
 from common.formats.video import read_video
 
 LEAST_PHOTOS = 3
@@ -68,7 +68,9 @@ def copy_photos(source: Path, images: Path) -> None:
         with reading(path), open_image(path) as image:
             image.load()
             is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-            if is_upright:
+            if image.format not in ("JPEG", "MPO", "PNG"):  # COLMAP reads no WebP, and turns no TIFF
+                as_rgb(ImageOps.exif_transpose(image)).save(images / f"{path.name}.png")
+            elif is_upright:
                 shutil.copyfile(path, images / path.name)
             else:
                 upright = ImageOps.exif_transpose(image)

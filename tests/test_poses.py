@@ -102,3 +102,15 @@ def test_many_photos_are_matched_with_their_neighbours_and_across_loops():
     pairs = set(poses.choose_pairs(300, all_pairs=False))
     assert {(7, 17), (0, 295)} <= pairs and (7, 18) not in pairs and len(pairs) < 5000
     assert len(poses.choose_pairs(300, all_pairs=True)) == 300 * 299 // 2
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif"])
+def test_turned_photos_are_copied_upright_in_a_format_that_colmap_reads(tmp_path, suffix):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # a quarter turn
+    for number in range(3):
+        Image.new("RGB", (60, 40)).save(tmp_path / f"{number}.{suffix}", exif=exif)
+    (copies := tmp_path / "copies").mkdir()
+    poses.copy_photos(tmp_path, copies)
+    found = [Image.open(path) for path in copies.iterdir()]
+    assert [(image.size, image.format in ("JPEG", "PNG")) for image in found] == [((40, 60), True)] * 3

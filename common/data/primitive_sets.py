@@ -37,7 +37,7 @@ from common.geometry.primitives import Primitives
 
 # An edit to the fitting code gives new fits by itself. To keep the old ones, set FIT_CODE to `fitting_code()`.
 FIT_VERSION = 2
-FIT_CODE = "4a3c3ca707cfaf85caf3164f72d2acd4"  # the code that makes the fits of this version
+FIT_CODE = "e0e8b8a116b02495c7487bfd8688b8e8"  # the code that makes the fits of this version
 
 
 def fitting_code() -> str:

@@ -94,7 +94,9 @@ def _with_one_library(obj: bytes, assets: Assets) -> bytes:
     libraries = []
     for name in dict.fromkeys(names):
         with suppress(FileNotFoundError):  # which `assets` notes
-            libraries.append(assets.get(decode_text(name)))
+            library = assets.get(decode_text(name))
+            folder = name.replace(b"\\", b"/").rpartition(b"/")[0] or b"."  # from which it names its textures
+            libraries.append(re.sub(rb"(?im)^[ \t]*map_Kd[ \t]+", b"map_Kd " + folder + b"/", library))
     assets[ALL_MATERIALS] = b"\n".join(libraries)
     return f"mtllib {ALL_MATERIALS}\n".encode() + obj
 
@@ -153,17 +155,24 @@ def _read_with_trimesh(content: bytes, suffix: str, assets: Assets) -> list[Mesh
     import trimesh
 
     logging.getLogger("trimesh").setLevel(logging.ERROR)  # it prints a traceback for a missing texture
+    if suffix == ".off" and polygons.off_has_polygons(content):
+        content = polygons.off_as_obj(content)
+        suffix = ".obj"
     if suffix == ".obj" and re.search(rb"(?m)^[ \t]*f[ \t][^#\n]*-", content):
         content = _with_absolute_indices(content)
     if suffix == ".obj":
         content = _with_one_library(polygons.obj_without_concave_faces(content), assets)
-    scene: Any = trimesh.load_scene(io.BytesIO(content), suffix[1:], resolver=assets, process=False)
+    try:
+        scene: Any = trimesh.load_scene(io.BytesIO(content), suffix[1:], resolver=assets, process=False)
+    except ValueError as error:
+        problem = "it is cut short, or it is binary and has polygons of mixed sizes; then save it as text or triangles"
+        require("unexpected length" not in str(error), problem)
+        raise
     geometries = [scene.geometry[scene.graph[node][1]] for node in scene.graph.nodes_geometry]
     geometries = [geometry for geometry in geometries if len(getattr(geometry, "faces", ()))]
     _check_count(sum(len(geometry.faces) for geometry in geometries))
-    if suffix in (".ply", ".off") and geometries and len(geometries[0].faces) > declared_faces(content, suffix):
-        stored = polygons.ply_polygons(geometries[0]) if suffix == ".ply" else polygons.off_polygons(content)
-        polygons.recut(geometries[0], stored)
+    if suffix == ".ply" and geometries and len(geometries[0].faces) > declared_faces(content, suffix):
+        polygons.recut_ply(geometries[0])
     names = re.findall(rb"(?im)^comment +TextureFile +(.*\S)", _ply_header(content)) if suffix == ".ply" else []
     if len(names) > 1 and geometries:
         return list(_parts_by_texture(geometries[0], names, assets))
@@ -197,28 +206,31 @@ def read_mesh(path: Path, assets: Assets | None = None) -> Mesh:
     return mesh._replace(factors=np.nan_to_num(mesh.factors).clip(0, 1), uv=np.nan_to_num(mesh.uv, posinf=0, neginf=0))
 
 
-def _write_scene(path: Path, vertices: np.ndarray, faces: np.ndarray, normals: np.ndarray | None, visual: Any) -> None:
+def _name_colours(tree: dict[str, Any]) -> None:
+    """trimesh's own vertex colours have 8 bits, too few for dark linear ones, so ours pass as another attribute."""
+    attributes = tree["meshes"][0]["primitives"][0]["attributes"]
+    if "_colours" in attributes:
+        attributes["COLOR_0"] = attributes.pop("_colours")
+
+
+def _write_scene(path: Path, vertices: np.ndarray, faces: np.ndarray, normals: np.ndarray | None, **looks: Any) -> None:
     import trimesh
 
     centre = (vertices.min(0) + vertices.max(0)) / 2
     shift = centre * (np.abs(centre).max() > 1000 * np.ptp(vertices, axis=0).max())  # too far for single precision
-    mesh = trimesh.Trimesh(vertices - shift, faces, vertex_normals=normals, visual=visual, process=False)
+    mesh = trimesh.Trimesh(vertices - shift, faces, vertex_normals=normals, process=False, **looks)
     scene = trimesh.Scene()
     scene.add_geometry(mesh, transform=trimesh.transformations.translation_matrix(shift))
-    write_atomically(path, trimesh.exchange.gltf.export_glb(scene, include_normals=normals is not None))
-
-
-def _levels(values: np.ndarray) -> np.ndarray:
-    return (values * 255).round().astype(np.uint8)
+    content = trimesh.exchange.gltf.export_glb(scene, normals is not None, tree_postprocessor=_name_colours)
+    write_atomically(path, content)
 
 
 def write_glb(
     path: Path, vertices: np.ndarray, faces: np.ndarray, colours: np.ndarray, normals: np.ndarray | None = None
 ) -> None:
     """sRGB vertex colours [V, 3] in [0, 1], and no material, which would make many readers ignore them."""
-    from trimesh.visual import ColorVisuals
-
-    _write_scene(path, vertices, faces, normals, ColorVisuals(vertex_colors=_levels(srgb_to_linear(colours))))
+    linear = srgb_to_linear(colours[:, :3]).astype(np.float32).clip(0, 1)
+    _write_scene(path, vertices, faces, normals, vertex_attributes={"_colours": linear})
 
 
 def write_textured_glb(
@@ -228,9 +240,9 @@ def write_textured_glb(
     from trimesh.visual import TextureVisuals
     from trimesh.visual.material import PBRMaterial
 
-    levels = _levels(texture)
+    levels = (texture * 255).round().astype(np.uint8)
     packed = np.pad(levels[..., MATERIAL], ((0, 0), (0, 0), (1, 0)), constant_values=255)  # into green and blue
     material = PBRMaterial(
         baseColorTexture=Image.fromarray(levels[..., COLOUR]), metallicRoughnessTexture=Image.fromarray(packed)
     )
-    _write_scene(path, vertices, faces, normals, TextureVisuals(uv, material))
+    _write_scene(path, vertices, faces, normals, visual=TextureVisuals(uv, material))

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from common.core.errors import require
+
 
 def concave_triangles(vertices: np.ndarray, polygons: Sequence[Any]) -> dict[int, np.ndarray]:
     """For each concave polygon's number, which of its corners [n - 2, 3] make its triangles, facing as it does."""
@@ -53,13 +55,22 @@ def obj_without_concave_faces(obj: bytes) -> bytes:
     return b"\n".join([*lines, b""])
 
 
-def off_polygons(off: bytes) -> list[list[bytes]]:
+def off_has_polygons(off: bytes) -> bool:
+    return bool(re.search(rb"(?m)^[ \t]*([4-9]|\d\d+)([ \t]+\d+){4}", off))
+
+
+def off_as_obj(off: bytes) -> bytes:
+    """trimesh fails on an OFF file whose polygons have mixed sizes."""
     lines = re.sub(rb"#.*", b"", off).partition(b"OFF")[2].splitlines()
-    (vertices, faces, *_), *rows = filter(None, map(bytes.split, lines))
-    return [row[1 : 1 + int(row[0])] for row in rows[int(vertices) :][: int(faces)]]
+    counts, *rows = filter(None, map(bytes.split, lines))
+    vertex_count, face_count = map(int, counts[:2])
+    vertices = [b" ".join([b"v", *row[:3]]) for row in rows[:vertex_count]]
+    faces = [row[1 : 1 + int(row[0])] for row in rows[vertex_count:][:face_count]]
+    require(len(faces) == face_count, f"it is cut short: {len(faces):,} of {face_count:,} faces")
+    return b"\n".join([*vertices, *(b"f" + b"".join(b" %d" % (int(i) + 1) for i in face) for face in faces), b""])
 
 
-def ply_polygons(geometry: Any) -> Sequence[Any]:
+def _ply_polygons(geometry: Any) -> Sequence[Any]:
     data = geometry.metadata["_ply_raw"]["face"]["data"]
     is_binary = isinstance(data, np.ndarray)
     names = data.dtype.names if is_binary else data
@@ -67,10 +78,11 @@ def ply_polygons(geometry: Any) -> Sequence[Any]:
     return polygons["f1"] if is_binary else polygons
 
 
-def recut(geometry: Any, polygons: Sequence[Any]) -> None:
-    """Mend one of trimesh's geometries, which it made of these polygons. Each keeps its places among the faces."""
+def recut_ply(geometry: Any) -> None:
+    """Mend what trimesh has made of a PLY. Each polygon keeps its places among the faces."""
     from trimesh.geometry import triangulate_quads
 
+    polygons = _ply_polygons(geometry)
     starts = np.cumsum([0, *map(len, polygons)])
     fans = triangulate_quads(np.split(np.arange(starts[-1]), starts[1:-1]))  # [F, 3]: corners, numbered through all
     if len(fans) != len(geometry.faces):

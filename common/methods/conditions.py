@@ -139,7 +139,6 @@ def complete(config: Any, earlier: dict[str, Any], shapes: Sequence[Cloud], is_n
     found = _find(config.condition, shapes) if shapes and config.condition != "none" else {}
     same_size = earlier.get("embedding_size") == found.get("embedding_size", 0)
     fits = same_size and set(found.get("classes", ())) <= set(earlier.get("classes", ()))
-    fits &= earlier.get("encoder_digest") == getattr(config, "encoder_digest", None)
     if earlier.get("condition") != config.condition or (is_new and not fits):
         earlier = {}
     for key in ("classes", "voxel_box", "embedding_size", "embedding_scale"):

@@ -33,7 +33,9 @@ class Encoder:
         source = str(Path(self.name).expanduser())
         reader: Any = transformers.AutoTokenizer if kind == "text" else transformers.AutoImageProcessor
         try:
-            model = transformers.AutoModel.from_pretrained(source, trust_remote_code=False)
+            model, found = transformers.AutoModel.from_pretrained(
+                source, trust_remote_code=False, output_loading_info=True
+            )
             self.model = model.get_encoder() if model.config.is_encoder_decoder else model
             self.tower = getattr(self.model, f"get_{kind}_features", None)
             fits = self.tower or self.model.main_input_name == {"text": "input_ids", "image": "pixel_values"}[kind]
@@ -43,6 +45,11 @@ class Encoder:
             cause = str(error).strip().splitlines()[0]
             problem = f"cannot load the {kind} encoder {self.name} ({cause})"
             raise UserError(f"{problem}; model.prior.encoder names a model on the hub, or a folder") from error
+        absent = sorted(found["missing_keys"])  # which would be random, and others at each start
+        needed = [key for key in absent if not key.startswith("pooler.")]
+        require(not needed, f"the encoder {self.name} lacks weights, such as {', '.join(needed[:2])}")
+        if absent:  # as in a classifier's checkpoint
+            self.model.pooler = None
         self.model.float().eval()
         self.digest = digest_of(*(digest_of(x.numpy().tobytes()).encode() for x in self.model.state_dict().values()))
         self.model.to(device)
@@ -61,6 +68,8 @@ class Encoder:
         output = (self.tower or self.model)(**inputs)
         if self.kind == "text" and not self.tower:
             vectors = (output.last_hidden_state * inputs["attention_mask"][..., None]).sum(1)
+        elif output.get("pooler_output") is None:
+            vectors = output.last_hidden_state[:, 0]  # the class token
         else:
             vectors = output.pooler_output.flatten(1)
         return F.normalize(vectors, dim=1).cpu().numpy()

@@ -70,7 +70,7 @@ def film_from_file(
     file: Path, views: Views, all_poses: np.ndarray, size: tuple[int, int] | None, is_in_viewer: bool
 ) -> tuple[Views, float]:
     """The cameras, and their frames a second. `all_poses` are the capture's, with the held-out ones."""
-    cameras, rate = read_path(file, tuple(views.widths_heights[0].tolist()))
+    cameras, rate = read_path(file, views.photos[0].width_height)
     poses = np.array([camera.camera_to_world for camera in cameras])
     moved = out_of_viewer(poses, all_poses)
     spread = float(np.ptp(all_poses[:, :, 3], axis=0).max())

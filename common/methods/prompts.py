@@ -1,6 +1,7 @@
 """The sentences or pictures that describe each shape, and their embeddings, which are cached."""
 
 import math
+import re
 import textwrap
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -136,7 +137,8 @@ def leave_out(shapes: dict[str, list[Cloud]], phrases: Iterable[str]) -> dict[st
     """Without the training shapes whose captions hold one of these phrases."""
     kept = shapes["train"]
     for phrase in phrases:
-        others = [cloud for cloud in kept if phrase.casefold() not in captions_of(cloud)[0].casefold()]
+        words = re.compile(rf"(?<!\w){re.escape(phrase)}(?!\w)", re.IGNORECASE)
+        others = [cloud for cloud in kept if not words.search(captions_of(cloud)[0])]
         if len(others) == len(kept):
             ranks.warn(f"data.leave_out has {phrase}, which is in no training shape's caption")
         kept = others

@@ -118,6 +118,22 @@ def test_an_obj_may_name_several_files_of_materials(tmp_path, header):
     assert values_at(tmp_path / "a.obj", QUADRANTS[[3, 0]])[:, 1:4].round(5).tolist() == [[1, 0, 0], [0, 0, 1]]
 
 
+def test_each_file_of_materials_finds_the_texture_beside_it(tmp_path):
+    for name, colour in (("p", RED), ("q", BLUE)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "m.mtl").write_text(f"newmtl {name}\nmap_Kd t.png")
+        Image.new("RGB", (2, 2), colour).save(tmp_path / name / "t.png")
+    faces = "v 0 0 0\nv 1 0 0\nv 1 1 0\nv 0 1 0\nvt 0 0\nusemtl p\nf 1/1 2/1 3/1\nusemtl q\nf 1/1 3/1 4/1\n"
+    (tmp_path / "a.obj").write_text(f"mtllib p/m.mtl\nmtllib q\\m.mtl\n{faces}")
+    assert values_at(tmp_path / "a.obj", QUADRANTS[[3, 0]])[:, 1:4].round(5).tolist() == [[1, 0, 0], [0, 0, 1]]
+
+
+def test_dark_vertex_colours_keep_their_levels(tmp_path):
+    levels = np.arange(12).reshape(4, 3) / 255
+    meshes.write_glb(tmp_path / "a.glb", square().vertices, square().faces, levels)
+    np.testing.assert_allclose(values_at(tmp_path / "a.glb", square().vertices)[:, 1:4], levels, atol=1e-5)
+
+
 ELL = [(0, 0), (2, 0), (2, 1), (1, 1), (1, 2), (0, 2), (0, 1)]  # its last corner is on a straight line
 DART = [(0, 0), (2, 0), (0.5, 0.5), (0, 2)]
 
@@ -147,6 +163,17 @@ def test_a_concave_polygon_keeps_its_area_and_its_side_from_any_first_corner(tmp
     first, second, third = read_mesh(tmp_path / f"a.{kind}").triangles.swapaxes(0, 1)
     signed = np.cross(second - first, third - first)[:, 2] / 2
     assert [signed.clip(0).sum(), (-signed).clip(0).sum()] == pytest.approx([area * len(outline)] * 2)
+
+
+@pytest.mark.parametrize("kind", ["obj", "off", "ply", "binary.ply"])
+def test_polygons_of_mixed_sizes_are_read_or_refused_by_name(tmp_path, kind):
+    path = tmp_path / f"a.{kind}"
+    path.write_bytes(polygon_file(kind, [(x, y, 0) for x, y in DART + ELL], [range(4), range(3), range(4, 11)]))
+    if kind == "binary.ply":
+        with pytest.raises(UserError, match="mixed sizes"):
+            read_mesh(path)
+    else:
+        assert meshes.areas(read_mesh(path).triangles).sum() == pytest.approx(1 + 0.5 + 3)
 
 
 RED_OBJ = "v 0 0 0 1 0 0\nv 1 0 0 1 0 0\nv 0 1 0 1 0 0\nvt 0 0\nf 1/1 2/1 3/1\n"

@@ -189,6 +189,14 @@ def test_a_path_from_the_viewers_frame_is_noticed_and_undone(tmp_path, capsys):
         assert ("data.path_frame=viewer" in capsys.readouterr().err) == warns
 
 
+def test_a_path_that_states_no_size_has_that_of_the_stored_photos(tmp_path):
+    frames = [{"transform_matrix": np.eye(4).tolist()}]
+    (tmp_path / "path.json").write_text(json.dumps({"fl_x": 40, "cx": 16, "cy": 16, "frames": frames}))
+    views = Views(demo_capture(9, 32).photos, downscale=2)
+    film, _ = filming.film_from_file(tmp_path / "path.json", views, views.poses, None, is_in_viewer=False)
+    assert np.r_[film.pinholes[0], film.widths_heights[0]].tolist() == [40, 40, 16, 16, 32, 32]
+
+
 def test_a_film_of_any_size_keeps_the_view_and_square_pixels(tmp_path):
     config, model, photos = tiny("ball", "data.film_frames=3", "data.film_size=[9,21]")
     film = filming.automatic_film(photos, model.space, 3, (9, 21))

@@ -41,7 +41,9 @@ def encoders(tmp_path_factory):
     for name in ("text", "other"):
         transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **TINY)).save_pretrained(root / name)
         transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(root / name)
-    transformers.ViTModel(transformers.ViTConfig(image_size=16, patch_size=8, **TINY)).save_pretrained(root / "image")
+    transformers.ViTForImageClassification(transformers.ViTConfig(image_size=16, patch_size=8, **TINY)).save_pretrained(
+        root / "image"
+    )
     (root / "image/preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor", "size": 16}')
     return root
 
@@ -151,7 +153,7 @@ def test_captions_name_family_and_colour_and_a_pair_can_be_left_out():
     ]
     shapes = built_in_clouds(128, ())
     assert all(cloud.category in caption for cloud in shapes["val"] for caption in prompts.captions_of(cloud))
-    gone = set(shapes["train"]) - set(prompts.leave_out(shapes, ["Green chair"])["train"])
+    gone = set(shapes["train"]) - set(prompts.leave_out(shapes, ["Green chair", "amp"])["train"])
     assert {prompts.captions_of(cloud)[0] for cloud in gone} == {"a green chair"}
 
 
