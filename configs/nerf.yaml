@@ -12,6 +12,9 @@ training:
   decay_rate: 0.05
   refine_at: [100, 220, 400, 750, 1400, 2600, 5000, 9000]
   survey_rays: 30_000_000
+  diffuse_steps: 400
+  robust_steps: 5000
+  nearness_weight: 5e-4
   num_workers: 8
   validate_every: 5000
   visualize_every: 5000

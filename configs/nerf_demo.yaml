@@ -11,6 +11,11 @@ training:
   decay_rate: 0.2
   refine_at: [80, 170, 300, 500, 800]
   survey_rays: 400_000
+  diffuse_steps: 170
+  robust_steps: 1200  # this and the next three are for the mesh, as the floor's pattern is faint
+  recession_weight: 1.5e-3
+  distortion_weight: 2e-5
+  nearness_weight: 2e-3
   validate_every: 400
   visualize_every: 400
   checkpoint_every: 400
