@@ -8,7 +8,7 @@ data:
 model:
   vae_checkpoint: runs/vae_demo/model.pt
   prior: {global_width: 96, global_blocks: 4, width: 128, blocks: 2, condition: text}
-  sampler: {tolerance: 3e-3, batch_size: 16, guidance: 2}
+  sampler: {tolerance: 3e-3, batch_size: 16, guidance: 3}
 training:
   batch_size: 8
   max_it: 4000
@@ -18,8 +18,8 @@ training:
   lr_warmup: 50
   cosine_steps: 3950
   lr_floor: 0.05
-  global_log_noise: [-1.2, 1.3]
-  points_log_noise: [0.0, 1.3]
+  global_log_noise: [-0.6, 1.8]
+  points_log_noise: [1.8, 2.0]  # what all tokens share, such as a colour, is decided at high noise
   num_workers: 0
   print_every: 250
   validate_every: 0

@@ -127,7 +127,9 @@ def _find_embedding(shapes: Sequence[Cloud]) -> tuple[int, float]:
 
 def _find(kind: str, shapes: Sequence[Cloud]) -> dict[str, Any]:
     if kind in EMBEDDED:
-        return dict(zip(("embedding_size", "embedding_scale"), _find_embedding(shapes), strict=True))
+        size, scale = _find_embedding(shapes)
+        # An encoder's unit vectors stay so, like a class's. Hundreds of larger numbers soon silence the first layer.
+        return {"embedding_size": size, "embedding_scale": scale if kind == "embedding" else 1.0}
     return {"classes": _find_classes(shapes)} if kind == "class" else {"voxel_box": _find_box(shapes)}
 
 

@@ -41,6 +41,8 @@ class Encoder:
             fits = self.tower or self.model.main_input_name == {"text": "input_ids", "image": "pixel_values"}[kind]
             require(fits, f"model.prior.encoder is {self.name}, which reads no {kind}")
             self.reader = reader.from_pretrained(source, trust_remote_code=False)
+        except ImportError as error:  # such as SigLIP's tokenizer, without sentencepiece
+            raise UserError(f"cannot load {self.name}: {str(error).strip().split('. ')[0]}") from error
         except (OSError, ValueError) as error:
             cause = str(error).strip().splitlines()[0]
             problem = f"cannot load the {kind} encoder {self.name} ({cause})"

@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -84,6 +85,7 @@ def test_a_prompt_steers_the_samples_and_embeddings_are_made_once(main, encoders
     main(name, *words)  # the run knows its encoder
     first, second = re.findall(r"prompts: (\d+) encoded, (\d+) ready", capsys.readouterr().out)
     assert first == second[::-1] and first[1] == "0"
+    assert load_config(prior.Config, Path("run/config.yaml")).model.prior.embedding_scale == 1
     found = []
     for colour in ("red", "blue", "red"):
         Image.new("RGB", (20, 30), colour).save("photo.jpg")
@@ -110,6 +112,15 @@ def test_without_transformers_one_line_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(UserError, match="pip install transformers"):
         Encoder("text", None, CPU)
+
+
+def test_a_library_that_a_tokenizer_lacks_is_named_in_one_line(encoders, monkeypatch):
+    def lacking(*_, **__):
+        raise ImportError("\nSiglipTokenizer requires the SentencePiece library. Check out\nits page.")
+
+    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", lacking)
+    with pytest.raises(UserError, match=r"^cannot load .*requires the SentencePiece library$"):
+        Encoder("text", str(encoders / "text"), CPU)
 
 
 def beside(source):
