@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw
 from common.core.errors import require
 
 PADDING = 4  # texels between the atlas's charts
+CHART_FACES = 300  # of the mean area, at most, in a chart; the time to grow one rises with its square
 
 
 def decimated(vertices: np.ndarray, faces: np.ndarray, max_faces: int) -> tuple[np.ndarray, np.ndarray]:
@@ -15,16 +16,20 @@ def decimated(vertices: np.ndarray, faces: np.ndarray, max_faces: int) -> tuple[
     from fast_simplification import simplify
 
     if len(faces) > max_faces:
-        vertices, faces = simplify(vertices, faces, target_count=max_faces)
+        vertices, faces = simplify(vertices, faces, target_count=max_faces, agg=5)  # its default is coarser
     require(0 < len(faces) <= max_faces, f"this shape cannot be cut down to {max_faces:,} faces; raise data.max_faces")
     return vertices, faces
 
 
+def _area_vectors(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
+    first, second, third = vertices[faces.T]
+    return np.cross(second - first, third - first) / 2
+
+
 def vertex_normals(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
     """Weighted by area, so that a flat side stays flat up to its bevelled edge."""
-    first, second, third = vertices[faces.T]
     sums = np.zeros_like(vertices)
-    np.add.at(sums, faces, np.cross(second - first, third - first)[:, None])
+    np.add.at(sums, faces, _area_vectors(vertices, faces)[:, None])
     sums[~sums.any(1)] = 0, 1, 0  # glTF wants a unit vector even where there is no area
     return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
@@ -36,9 +41,12 @@ def unwrap(vertices: np.ndarray, faces: np.ndarray, size: int) -> tuple[np.ndarr
     packing = xatlas.PackOptions()
     packing.resolution = size
     packing.padding = PADDING // 2
+    enlarged = vertices * 100  # xatlas drops faces whose area is under a fixed epsilon
+    cutting = xatlas.ChartOptions()
+    cutting.max_chart_area = CHART_FACES * np.linalg.norm(_area_vectors(enlarged, faces), axis=1).mean()
     atlas = xatlas.Atlas()
-    atlas.add_mesh(vertices * 100, faces)  # it drops faces whose area is under a fixed epsilon
-    atlas.generate(pack_options=packing)
+    atlas.add_mesh(enlarged, faces)
+    atlas.generate(cutting, packing)
     old, faces, uv = atlas[0]
     margin = 2 / size  # textures repeat, so a chart at one edge would blend with the other
     return old, faces, margin + uv * (1 - 2 * margin)
