@@ -78,6 +78,7 @@ from common.evaluation.scorecard import Evaluation, Scorecard, keep
 from common.formats import posed_photos
 from common.formats.clouds import write_ply
 from common.formats.meshes import write_glb
+from common.geometry.gaps import fill_gaps
 from common.geometry.voxels import CORNERS, dilate, flat_index, pick, trilinear
 from common.methods import filming, fusion
 from common.methods.spaces import Space, fit_space, scene_points, warn_of_strays
@@ -103,6 +104,7 @@ class DataConfig:
     downscale: Positive = 1.0  # divides the size of the largest images present
     masks: Literal["ignore", "silhouette"] = "ignore"  # what a mask hides is unknown, or is empty background
     num_points: Free[Count] = 8192  # pixels a view in an evaluation without --full-scale
+    fill_unseen: Free[bool] = False  # what no photo saw takes the colours around it in a view, in place of grey
     demo_views: Count = 64  # demo: how many photos
     demo_size: Count = 128  # demo: their side in pixels
     film_frames: Unscored[Whole] = 120  # of --render's own path, at 30 a second; 0 leaves any film out
@@ -700,6 +702,7 @@ def refine(model: Field, optimizer: Optimizer, photos: Photos, config: Config, i
 
 
 LEAST_GAIN = 3  # dB over the mean colour, below which a field is probably fog
+THUMBNAIL = 64  # rays along each side of a view, from which its gaps are filled
 
 
 class Pixels(NamedTuple):
@@ -709,17 +712,34 @@ class Pixels(NamedTuple):
     nearness: Tensor  # [..., 1]; 0 where there is nothing
 
 
+def backdrops(model: Field, views: Views, pixels: np.ndarray, config: Config) -> Tensor:
+    """What stands behind the pixels [R, 3]: white for photos with transparency, else grey or `data.fill_unseen`'s."""
+    device = model.grid.table.device
+    colours = torch.full((len(pixels), 3), 1.0 if views.has_alpha else 0.5, device=device)
+    if views.has_alpha or not config.data.fill_unseen:
+        return colours
+    owners = views.view_of(pixels)
+    for view in np.unique(owners):
+        out = model.render(to_device(rays_of(views, views.lattice(view, THUMBNAIL)), device))
+        thumbnail = torch.cat([out.on(0), out.opacity], 1).T.reshape(1, 4, THUMBNAIL, THUMBNAIL)
+        width, height = views.widths_heights[view].tolist()
+        backdrop = F.interpolate(fill_gaps(thumbnail), (height, width), mode="bilinear").view(3, -1).T
+        colours[owners == view] = backdrop[pixels[owners == view] - views.starts[view]]
+    return colours
+
+
 @torch.no_grad()
 def render_chunks(
     model: Field, views: Views, pixels: np.ndarray, config: Config, chunk: int = CHUNK
 ) -> Iterator[tuple[Rays, Rendered, Tensor]]:
-    """Also gives the colours. Photos with transparency stand on white. Otherwise, what no photo saw is grey."""
+    """Also gives the colours, on their `backdrops`."""
     device = model.grid.table.device
+    behind = backdrops(model.eval(), views, pixels, config)
     for first in range(0, len(pixels), chunk):
         rays = to_device(rays_of(views, pixels[first : first + chunk]), device)
         with autocast(config.training, device):
-            out = model.eval().render(rays)
-        yield rays, out, out.on(1.0 if views.has_alpha else 0.5)
+            out = model.render(rays)
+        yield rays, out, out.on(behind[first : first + chunk])
 
 
 def render_pixels(model: Field, views: Views, pixels: np.ndarray, config: Config, chunk: int = CHUNK) -> Pixels:

@@ -1,4 +1,6 @@
 # A radiance field from full-size photos, for a GPU with 24 GB or more. Scaled up from nerf_cpu.yaml, and untuned.
+data:
+  fill_unseen: true
 model:
   resolution: 1024
   levels: 7

@@ -1,4 +1,6 @@
 # A radiance field from any capture in about ten minutes on 2 cores. Use data.downscale for photos over 600 pixels.
+data:
+  fill_unseen: true
 model:
   resolution: 384
   max_cells: 1_500_000

@@ -1,4 +1,6 @@
 # A first look at a capture on 2 cores: one minute for an object, two or three for a scene with a background.
+data:
+  fill_unseen: true
 model:
   cell_pixels: 1
   resolution: 256

@@ -40,6 +40,17 @@ class Views:
     def pixels_of(self, view: int) -> np.ndarray:
         return np.arange(self.starts[view], self.starts[view + 1])
 
+    def view_of(self, pixels: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.starts, pixels, side="right") - 1
+
+    def lattice(self, view: int, side: int) -> np.ndarray:
+        """Pixels [side^2] at the middles of a view's equal parts, row by row."""
+        width, height = self.widths_heights[view]
+        middles = (np.arange(side) + 0.5) / side
+        rows = (height * middles).astype(int)
+        columns = (width * middles).astype(int)
+        return (self.starts[view] + rows[:, None] * width + columns).flatten()
+
     def identities(self) -> list[str]:
         """What tells these views from others on a resume: names and positions, but no paths."""
         positions = self.poses[:, :, 3].astype(np.float32).tolist()
@@ -69,7 +80,7 @@ class Views:
 
     def rays(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Origins and unit directions [N, 3] through the centres of pixels [N], in float64."""
-        view = np.searchsorted(self.starts, pixels, side="right") - 1
+        view = self.view_of(pixels)
         row, column = np.divmod(pixels - self.starts[view], self.widths_heights[view, 0])
         fx, fy, cx, cy = self.pinholes[view].T
         x, y = (column + 0.5 - cx) / fx, (row + 0.5 - cy) / fy

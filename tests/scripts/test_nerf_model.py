@@ -145,6 +145,23 @@ def test_skipping_space_changes_nothing_and_dropping_samples_little(kind):
     assert 0 < (nerf.render_view(model, photos, 0, config).colour - usual).abs().mean() < 0.01
 
 
+def test_what_no_photo_saw_takes_the_colour_around_it_whichever_pixels_are_asked_for():
+    config, model, photos = tiny("frustum")
+    grid = model.grid
+    grid.table.data[:, 0] = 5
+    grid.table.data[:, 1:4] = torch.tensor([0.9, 0.2, 0.1]).logit()
+    grid.cells.lookup[: len(grid.cells.lookup) // 2] = nerf.FAR
+    assert (nerf.render_view(model, photos, 0, config).colour == 0.5).float().mean() > 0.2
+    config.data.fill_unseen = True
+    filled = nerf.render_view(model, photos, 0, config).colour
+    torch.testing.assert_close(filled, torch.tensor([0.9, 0.2, 0.1]).expand_as(filled), atol=1e-4, rtol=0)
+
+    grid.table.data[:, 1:4].normal_()
+    whole = torch.cat([nerf.render_view(model, photos, view, config).colour.flatten(0, 1) for view in (0, 1)])
+    pixels = random_for(0).permutation(len(whole))[:100]
+    torch.testing.assert_close(nerf.render_pixels(model, photos, pixels, config, chunk=7).colour, whole[pixels])
+
+
 @pytest.mark.parametrize("factor", [1, 1.5, 2])
 def test_a_finer_grid_holds_the_same_linear_field(factor):
     grid = tiny("box")[1].grid
