@@ -17,6 +17,7 @@ training:
   diffuse_steps: 400
   robust_steps: 5000
   nearness_weight: 5e-4
+  recession_weight: 1.2e-3
   num_workers: 8
   validate_every: 5000
   visualize_every: 5000

@@ -16,3 +16,4 @@ training:
   diffuse_steps: 440
   robust_steps: 1400
   nearness_weight: 5e-4
+  recession_weight: 1.2e-3
