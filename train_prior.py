@@ -1272,6 +1272,8 @@ def parse_args() -> argparse.Namespace:
     require(args.checkpoint or not args.partial, "--partial needs --checkpoint FILE")
     require(args.sample is None or args.sample >= 1, "--sample must be at least 1")
     require(args.condition is None or args.sample or args.interpolate, "--condition needs --sample N")
+    if args.condition and args.datapath and not Path(args.datapath).expanduser().exists():
+        ranks.warn(f"{args.datapath} is taken for the data's folder; a --condition of several words needs quotes")
     return args
 
 
@@ -1488,6 +1490,8 @@ def read_prompt(
     asked: list[prompts.Prompt] = []
     encoded = None
     if text is not None and prior.condition in ("text", "image"):
+        if prior.condition == "text" and os.path.isfile(text):
+            ranks.warn(f"this model takes sentences, so --condition {text} is read as one, and not as a file")
         asked = [prompts.clean_caption(text) if prior.condition == "text" else prompts.read_picture(Path(text))]
         encoded = open_encoder(prior, trained_with["model"]["prior"], model.scale.device)(asked)[0]
     kind = model.priors.conditioner.kind

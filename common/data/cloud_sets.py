@@ -58,7 +58,7 @@ class Cloud(NamedTuple):
     load: Callable[[], np.ndarray]  # [points, 3]
     embedding: Callable[..., np.ndarray] = _nothing  # that of a prompt takes a generator, to choose among several
     tokens: Callable[[], np.ndarray] = _nothing  # [primitives, channels], for a mesh that a VAE has encoded
-    assets: str = ""  # for such a mesh: changes whenever the files that it names do
+    assets: str = ""  # for such a mesh: changes whenever the files that it names do, or a shape's prompts
     source: Path | None = None  # the user's file, beside which its caption or picture lies
     primitives: Callable[[], Primitives] | None = None  # of such a mesh,
     content: str = ""  # and what changes whenever they do

@@ -15,8 +15,9 @@ def decimated(vertices: np.ndarray, faces: np.ndarray, max_faces: int) -> tuple[
     """By quadric errors. The library's thresholds are absolute, so the shape's size should be about 1."""
     from fast_simplification import simplify
 
-    if len(faces) > max_faces:
-        vertices, faces = simplify(vertices, faces, target_count=max_faces, agg=5)  # its default is coarser
+    for haste in (5, 7, 9):  # a gentle pass is the most accurate, but it stalls above a small budget
+        if len(faces) > max_faces:
+            vertices, faces = simplify(vertices, faces, target_count=max_faces, agg=haste)
     require(0 < len(faces) <= max_faces, f"this shape cannot be cut down to {max_faces:,} faces; raise data.max_faces")
     return vertices, faces
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -154,11 +155,15 @@ def fit_file(path: Path, count: int) -> Primitives:
 
 
 def write_meshes(folder: Path, shapes: Iterable[Primitives], grid: int = 0, **asset: Any) -> None:
-    """A GLB for each shape, in place of earlier ones. `asset` is for `export_glb`."""
-    for earlier in folder.glob("sample_*.glb"):
-        if earlier.stem.removeprefix("sample_").isdecimal():
-            earlier.unlink()
-    for i, primitives in enumerate(shapes):
-        resolution = grid or max(resolution_for(primitives), 128)
-        if not export_glb(folder / f"sample_{i:04d}.glb", primitives, resolution=resolution, **asset):
-            ranks.warn(f"sample {i} has no surface, so it has no GLB file")
+    """A GLB for each shape, in place of earlier ones, which stay if this fails. `asset` is for `export_glb`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".meshing", dir=folder) as waiting:
+        for i, primitives in enumerate(shapes):
+            resolution = grid or max(resolution_for(primitives), 128)
+            if not export_glb(Path(waiting, f"sample_{i:04d}.glb"), primitives, resolution=resolution, **asset):
+                ranks.warn(f"sample {i} has no surface, so it has no GLB file")
+        for earlier in folder.glob("sample_*.glb"):
+            if earlier.stem.removeprefix("sample_").isdecimal():
+                earlier.unlink()
+        for file in sorted(Path(waiting).iterdir()):
+            file.replace(folder / file.name)

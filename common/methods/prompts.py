@@ -21,12 +21,11 @@ from common.data.cloud_sets import Cloud, draw_points
 from common.data.prepared import digest_of, fill_cache, load_array
 from common.evaluation import pictures, primitive_pictures
 from common.evaluation.cloud_pictures import draw_cloud
-from common.formats import meshes
+from common.formats import capture, meshes
 from common.formats.images import as_rgb, on_white, open_image
 from common.methods.encoders import Encoder
 
 Prompt = str | Image.Image
-PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".PNG", ".JPG", ".JPEG")
 MAX_CAPTION = 65_536  # bytes
 RENDER_SIDE = 112  # pixels
 ELEVATIONS = (0.1, 0.7)  # radians, between which renders look down
@@ -41,7 +40,9 @@ def clean_caption(text: str) -> str:
 def read_caption(path: Path) -> str:
     with reading(path):
         require(path.stat().st_size <= MAX_CAPTION, f"it is past the limit of {MAX_CAPTION:,} bytes for a caption")
-        return clean_caption(path.read_text("utf-8-sig"))
+        text = path.read_text("utf-8-sig", errors="replace")
+        require(not {"\N{REPLACEMENT CHARACTER}", "\0"} & set(text), "it is not in UTF-8; save it as that")
+        return clean_caption(text)
 
 
 def read_picture(path: Path) -> Image.Image:
@@ -76,34 +77,32 @@ def _is_texture(picture: Path, shape: Path) -> bool:
     return picture.resolve() in {path.resolve() for path in assets.tried}
 
 
-def _picture_beside(cloud: Cloud) -> Path | None:
-    beside = (cloud.source.with_suffix(suffix) for suffix in PICTURE_SUFFIXES if cloud.source)
-    return next(filter(Path.is_file, beside), None)
+def _beside(cloud: Cloud, *suffixes: str) -> list[Path]:
+    """The files with a shape's name and one of these suffixes, as in a.jpg, a.JPG or a.Jpg."""
+    spellings = [case(suffix) for suffix in suffixes for case in (str.lower, str.upper, str.title)]
+    return list(filter(Path.is_file, map(cloud.source.with_suffix, spellings))) if cloud.source else []
 
 
 def captions_of(cloud: Cloud) -> list[str]:
     if cloud.source:
-        file = cloud.source.with_suffix(".txt")
-        require(file.is_file(), f"{cloud.name} has no caption; write it into {file}")
-        return [read_caption(file)]
+        files = _beside(cloud, ".txt")
+        require(files, f"{cloud.name} has no caption; write it into {cloud.source.with_suffix('.txt')}")
+        return [read_caption(files[0])]
     return demo_shapes.captions(cloud.name)
 
 
 def pictures_of(cloud: Cloud, renders: int, up: str) -> list[Image.Image]:
-    file = _picture_beside(cloud)
-    if file and cloud.source and not _is_texture(file, cloud.source):
-        return [read_picture(file)]
+    for file in _beside(cloud, *capture.SUFFIXES):
+        if cloud.source and not _is_texture(file, cloud.source):
+            return [read_picture(file)]
     return [render(cloud, view, up) for view in range(renders)]
 
 
-def _content(cloud: Cloud, kind: str, data: Any) -> list[bytes]:
-    """All that a shape's prompts depend on."""
+def _given(cloud: Cloud, kind: str) -> list[bytes]:
+    """A shape's captions, or the bytes of the pictures beside it."""
     if kind == "text":
         return [caption.encode() for caption in captions_of(cloud)]
-    file = _picture_beside(cloud)
-    drawn = f"{cloud.identity} {cloud.content} {data.renders} {data.up} {RENDER_SIDE} {ELEVATIONS}"
-    with reading(file or cloud.name):
-        return [drawn.encode(), file.read_bytes() if file else b""]
+    return [file.read_bytes() for file in _beside(cloud, *capture.SUFFIXES)]
 
 
 def with_embeddings(shapes: dict[str, list[Cloud]], encoder: Encoder, data: Any) -> dict[str, list[Cloud]]:
@@ -115,8 +114,13 @@ def with_embeddings(shapes: dict[str, list[Cloud]], encoder: Encoder, data: Any)
         return captions_of(cloud) if encoder.kind == "text" else pictures_of(cloud, renders, data.up)
 
     def described(cloud: Cloud) -> Cloud:
-        file = cache / f"{digest_of(*_content(cloud, encoder.kind, data))}.npy"
+        given = _given(cloud, encoder.kind)
+        drawn = f"{cloud.identity} {cloud.content} {data.renders} {data.up} {RENDER_SIDE} {ELEVATIONS}"
+        content = given if encoder.kind == "text" else [drawn.encode(), *given]
+        file = cache / f"{digest_of(*content)}.npy"
         makers[file] = lambda: encoder(prompts(cloud, data.renders))
+        if cloud.source:  # so that a resume notices an edit
+            cloud = cloud._replace(assets=cloud.assets + digest_of(*given))
         return cloud._replace(embedding=partial(_choose, file), prompt=partial(_first, prompts, cloud))
 
     shapes = {split: [described(cloud) for cloud in clouds] for split, clouds in shapes.items()}
@@ -141,6 +145,8 @@ def leave_out(shapes: dict[str, list[Cloud]], phrases: Iterable[str]) -> dict[st
         others = [cloud for cloud in kept if not words.search(captions_of(cloud)[0])]
         if len(others) == len(kept):
             ranks.warn(f"data.leave_out has {phrase}, which is in no training shape's caption")
+        else:
+            ranks.say(f"data.leave_out has {phrase}, which takes {len(kept) - len(others):,} shapes out of training")
         kept = others
     return shapes | {"train": kept}
 
@@ -148,8 +154,11 @@ def leave_out(shapes: dict[str, list[Cloud]], phrases: Iterable[str]) -> dict[st
 def tile(prompt: Prompt) -> Tensor:
     """A picture [H, W, 3] of a prompt, for a sheet."""
     if isinstance(prompt, str):
+        from matplotlib import get_data_path
+
+        font = ImageFont.truetype(Path(get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 18)  # Pillow's own has no accents
         text = textwrap.fill(prompt, width=17, max_lines=7, placeholder=" ...")
         prompt = Image.new("RGB", (TILE_SIDE, TILE_SIDE), "white")
         middle = TILE_SIDE / 2, TILE_SIDE / 2
-        ImageDraw.Draw(prompt).text(middle, text, "black", ImageFont.load_default(20), anchor="mm", align="center")
+        ImageDraw.Draw(prompt).text(middle, text, "black", font, anchor="mm", align="center")
     return torch.from_numpy(np.array(prompt)) / 255

@@ -84,7 +84,7 @@ def warn_of_trained_shapes(checkpoint: dict[str, Any], train_set: Sequence[Any],
 
 
 def shape_contents(shapes: Sequence[Any]) -> Contents:
-    """A mesh's own file is its identity. These are its textures, materials and buffers."""
+    """A mesh's own file is its identity. These are its textures, materials, buffers and prompts."""
     return {shape.identity: [shape.assets] for shape in shapes if shape.assets}
 
 

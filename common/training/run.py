@@ -221,7 +221,7 @@ class Run:
         if stored:
             check_same_run(stored, self.folder, self.script, self.config, self.data_files)
         changed, compared = count_changed(stored, self.data_contents)
-        problem = f"{changed} of {compared} items with the same names have other pixels, textures or cameras"
+        problem = f"{changed} of {compared} items with the same names have other pixels, textures, prompts or cameras"
         require(2 * changed <= compared, f"{self.folder} was trained on another data set: {problem}; {ELSEWHERE}")
         if changed:
             warn(f"the training data has changed: {problem}; resuming")

@@ -3,9 +3,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import trimesh
+from fast_simplification import simplify
 
+from common.core.errors import UserError
 from common.data import demo_shapes
 from common.data.primitive_fitting import fit_mesh, place_cubes, sample_nodes
+from common.evaluation.baking import decimated
 from common.evaluation.primitive_meshing import SPECK, export_glb
 from common.evaluation.primitive_pictures import EYE, cast_rays, render
 from common.formats.meshes import paint, read_mesh
@@ -13,6 +16,7 @@ from common.formats.primx import encode_primitives, read_primitives
 from common.geometry.mesh_distance import back_faces
 from common.geometry.primitives import PrimitiveField, Primitives
 from common.geometry.specks import without_specks
+from common.methods.primitive_latents import write_meshes
 
 CENTRE, RADIUS = np.array([10, -20, 30]), 4.5
 
@@ -102,6 +106,25 @@ def test_an_asset_keeps_to_its_budget_and_its_textures_hold_the_field(sphere, tm
     corners = np.tile(np.eye(3), (len(asset.triangles), 1))  # where the seams are
     points = torch.from_numpy((asset.triangles.reshape(-1, 3) - sphere[1][1:]) / sphere[1][0]).float()
     np.testing.assert_allclose(paint(asset, faces, corners), PrimitiveField(sphere[0])(points)[:, 1:], atol=0.03)
+
+
+def test_a_small_budget_is_reached_where_a_gentle_pass_stalls():
+    ring = trimesh.creation.torus(30, 10)
+    assert len(simplify(ring.vertices, ring.faces, target_count=100, agg=5)[1]) > 100
+    assert len(decimated(ring.vertices, ring.faces, 100)[1]) == 100
+
+
+def test_earlier_samples_go_only_when_all_new_ones_are_made(sphere, tmp_path):
+    def failing():
+        yield sphere[0]
+        raise UserError("too few faces")
+
+    (tmp_path / "sample_0007.glb").write_text("earlier")
+    with pytest.raises(UserError):
+        write_meshes(tmp_path, failing(), grid=16)
+    assert [file.name for file in tmp_path.iterdir()] == ["sample_0007.glb"]
+    write_meshes(tmp_path, [sphere[0]], grid=16)
+    assert [file.name for file in tmp_path.iterdir()] == ["sample_0000.glb"]
 
 
 def test_a_speck_is_dropped_and_a_small_part_stays():

@@ -133,16 +133,44 @@ def test_captions_as_editors_save_them(tmp_path):
         prompts.captions_of(cloud)
     (tmp_path / "a.v2.txt").write_bytes("\ufeffa café\r\n chair \r\n".encode())
     assert prompts.captions_of(cloud) == ["a café chair"]
-    for content in (b" \n", "a chair".encode("utf-16"), b"a" * 70_000):
+    problems = {b" \n": "empty", b"a" * 70_000: "limit"}
+    problems |= {"a café".encode(encoding): "not in UTF-8" for encoding in ("utf-16", "cp1252")}
+    problems["a chair".encode("utf-16-le")] = "not in UTF-8"
+    for content, problem in problems.items():
         (tmp_path / "a.v2.txt").write_bytes(content)
-        with pytest.raises(UserError, match=r"a\.v2\.txt"):
+        with pytest.raises(UserError, match=rf"a\.v2\.txt: .*{problem}"):
             prompts.captions_of(cloud)
+    (tmp_path / "b.TXT").write_text("a sofa")
+    assert prompts.captions_of(beside(tmp_path / "b.ply")) == ["a sofa"]
+
+
+def test_a_tile_tells_accents_apart():
+    assert not torch.equal(prompts.tile("é"), prompts.tile("è"))
+
+
+def test_edited_captions_and_misread_conditions_are_remarked_on(main, encoders, capsys):
+    for split, count in (("train", 4), ("val", 2)):
+        Path("shapes", split).mkdir(parents=True)
+        for i in range(count):
+            np.save(f"shapes/{split}/{split}{i}.npy", np.random.default_rng([count, i]).normal(size=(64, 3)))
+            Path(f"shapes/{split}/{split}{i}.txt").write_text("a red chair")
+    words = "data.dataset=shapes", "model.prior.condition=text", f"model.prior.encoder={encoders / 'text'}"
+    main("prior", "shapes", *words)
+    Path("shapes/train/train0.txt").write_text("a blue chair")
+    main("prior", "shapes", *words)
+    assert "the training data has changed: 1 of 4" in capsys.readouterr().err
+    main("prior", *words, "--sample=1", "--condition", "red", "chair")
+    assert "needs quotes" in capsys.readouterr().err
+    main("prior", "shapes", *words, "--sample=1", "--condition", "shapes/train/train0.txt")
+    assert "not as a file" in capsys.readouterr().err
 
 
 def test_a_picture_beside_a_mesh_is_its_prompt_unless_it_is_its_texture(tmp_path):
     cloud = beside(write_obj(tmp_path, "model.png"))
     first, second = prompts.pictures_of(cloud, 2, "y")
     assert first != second
+    Image.new("RGB", (5, 5), "blue").save(tmp_path / "model.Webp", lossless=True)
+    assert [picture.getpixel((2, 2)) for picture in prompts.pictures_of(cloud, 2, "y")] == [(0, 0, 255)]
     write_obj(tmp_path, "skin.png")
     assert prompts.pictures_of(cloud, 2, "y")[0].tobytes() == Image.open(tmp_path / "model.png").tobytes()
 
