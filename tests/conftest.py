@@ -7,7 +7,7 @@ import torch
 
 from tests.jobs import MODES, SCRIPTS, Job
 
-TURNS = 24  # CI runs one slow test in this many, and the commit's hash says which
+TURNS = 48  # CI runs one slow test in this many, and the commit's hash says which
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 

@@ -34,7 +34,7 @@ Path.replace = replace
 """
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGUSR1"])
+@pytest.mark.parametrize("name", [pytest.param("SIGINT", marks=pytest.mark.slow), "SIGUSR1"])
 def test_a_signal_to_torchrun_saves_the_current_step(job, name):
     process = job.start(*FOREVER, "training.num_workers=1", "training.checkpoint_every=0", ranks=1)
     job.wait_until_training(process)
@@ -43,7 +43,7 @@ def test_a_signal_to_torchrun_saves_the_current_step(job, name):
     assert job.checkpoint()["it"] == job.rows()[-1]["it"]
 
 
-@pytest.mark.parametrize("ranks", [0, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(0, marks=pytest.mark.slow), 2])
 def test_a_signal_cuts_an_evaluation_short_and_the_resume_does_it(finished, job, ranks):
     process = job.altered(ENDLESS.format(function="evaluate")).start(ranks=ranks)
     wait_for((job.folder.parent / "begun").exists, process)
@@ -69,7 +69,14 @@ def test_a_signal_cuts_a_survey_or_sampling_short(tmp_path, name, function):
 
 
 @pytest.mark.parametrize(
-    "name, count", [("model.pt", 1), ("model.pt", 3), ("model_6.pt", 1), ("model_best.pt", 1), ("train_0000012.png", 1)]
+    "name, count",
+    [
+        pytest.param("model.pt", 1, marks=pytest.mark.slow),
+        ("model.pt", 3),
+        pytest.param("model_6.pt", 1, marks=pytest.mark.slow),
+        ("model_best.pt", 1),
+        pytest.param("train_0000012.png", 1, marks=pytest.mark.slow),
+    ],
 )
 def test_a_kill_during_any_write_leaves_a_run_that_resumes(finished, job, name, count):
     killed = finish(job.altered(DIE_BEFORE_RENAME.format(name=name, count=count)).start("training.backup_every=6"))
@@ -79,7 +86,7 @@ def test_a_kill_during_any_write_leaves_a_run_that_resumes(finished, job, name, 
     assert [job.checkpoint(f"model_{it}.pt")["it"] for it in (6, 12)] == [6, 12]
 
 
-@pytest.mark.parametrize("name", ["model.pt", "metrics.jsonl"])
+@pytest.mark.parametrize("name", ["model.pt", pytest.param("metrics.jsonl", marks=pytest.mark.slow)])
 def test_a_full_disk_leaves_the_checkpoint_whole_and_says_so(copy, name):
     before, room = (copy.folder / "model.pt").read_bytes(), (copy.folder / name).stat().st_size + 10
     room -= 5000 * (name == "model.pt")

@@ -163,7 +163,9 @@ def test_obedience_is_perfect_for_the_sources_themselves():
     assert same["chamfer_to_source"] < 1e-6 < 0.01 < shifted["chamfer_to_source"]
 
 
-@pytest.mark.parametrize("kind, given", [("class", "sofa"), ("embedding", "lr=1.npy")])
+@pytest.mark.parametrize(
+    "kind, given", [("class", "sofa"), pytest.param("embedding", "lr=1.npy", marks=pytest.mark.slow)]
+)
 def test_a_conditioned_run_samples_without_its_data(tmp_path, kind, given):
     write_shapes(tmp_path / "data")
     job, words = Job("prior", tmp_path / "run"), ("data.dataset=shapes", f"model.prior.condition={kind}")

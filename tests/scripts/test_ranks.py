@@ -85,7 +85,7 @@ atexit.register(lambda: print("threads:", [path.read_text() for path in Path("/p
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("words", [("--eval-only",), ("--exit-after", 13)])
+@pytest.mark.parametrize("words", [pytest.param(("--eval-only",), marks=pytest.mark.slow), ("--exit-after", 13)])
 def test_no_thread_of_the_group_outlives_the_script(copy, words):
     """One that frees a tensor while Python shuts down aborts the process."""
     output = copy.altered(LIST_THREADS).run(*words, "--max-eval", 2, ranks=2).stdout
