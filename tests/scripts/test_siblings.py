@@ -24,7 +24,8 @@ def test_repeated_functions_are_identical(other, name):
 def test_flags_differ_only_in_the_demo_the_export_and_the_pictures(other):
     def common_lines(name):
         source = inspect.getsource(importlib.import_module(f"train_{name}").parse_args).replace(f"{name}_demo", "demo")
-        own = '--(render|path|export|prepare|sample|condition|interpolate|lpips|save-images)[" ]|args.(lpips|path|condition)'
+        own = '--(render|path|export|prepare|sample|condition|interpolate|lpips|save-images)[" ]'
+        own += "|args.(lpips|path|condition)"
         return [line for line in source.splitlines() if not re.search(own, line)]
 
     assert common_lines(other) == common_lines("srt")
