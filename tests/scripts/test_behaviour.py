@@ -8,6 +8,7 @@ import json
 import os
 import re
 import signal
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -135,7 +136,8 @@ def test_a_profile_has_the_phases_as_ranges_and_names_ten_operators(job):
     assert len([line for line in lines if re.search(r" ms +\d+% +\d+ x \S", line)]) == 10
     events = json.loads((job.folder / "trace.json").read_text())["traceEvents"]
     ranges = sorted((event for event in events if event["name"] in PHASES), key=lambda event: event["ts"])
-    assert [event["name"] for event in ranges] == 3 * PHASES
+    names = [name for name, _ in groupby(event["name"] for event in ranges)]  # averaging weights is a second "update"
+    assert names == 3 * PHASES
     backward = ranges[3]
     inside = [event["name"] for event in events if 0 <= event.get("ts", 0) - backward["ts"] <= backward["dur"]]
     assert any("AccumulateGrad" in name for name in inside)
