@@ -68,7 +68,6 @@ from common.core.files import file_name, npy_bytes, write_atomically
 from common.core.loader import micro_batches, prefetch, to_device, until_stopped
 from common.core.order import evenly_spaced, random_for, seed_from, spread_items
 from common.core.progress import progress
-from common.core.released import keep_released_names
 from common.data.demo_scenes import demo_capture
 from common.data.photos import Photos, Views
 from common.evaluation import metrics, pictures
@@ -1025,8 +1024,8 @@ def speed_test(
     training: TrainingConfig,
     device: torch.device,
     folder: Path,
-    model: nn.Module | None = None,
-    profile: bool = False,
+    model: nn.Module,
+    profile: bool,
 ) -> None:
     """Time each phase of a step: with CUDA events on a GPU, which do not stall it, and else with the wall clock."""
     on_gpu = device.type == "cuda"
@@ -1235,9 +1234,6 @@ def main() -> None:
             break
     log.close()
 
-
-# Programs that import this script may still call `end_phase` by its released name, `mark`. A copy can drop this.
-keep_released_names(globals(), end_phase="mark")
 
 if __name__ == "__main__":
     run_main(main)

@@ -81,7 +81,6 @@ from common.core.files import npz_bytes, write_atomically
 from common.core.loader import micro_batches, prefetch, to_device, until_stopped
 from common.core.order import evenly_spaced, item_at, random_for, random_subset, seed_from
 from common.core.progress import progress
-from common.core.released import keep_released_names
 from common.data.cloud_sets import MESH_POINTS, Cloud, built_in_clouds, draw_points, folder_clouds, measure, rescaled
 from common.data.prepared import check_splits
 from common.evaluation import pictures, primitive_pictures
@@ -1385,8 +1384,8 @@ def speed_test(
     training: TrainingConfig,
     device: torch.device,
     folder: Path,
-    model: nn.Module | None = None,
-    profile: bool = False,
+    model: nn.Module,
+    profile: bool,
 ) -> None:
     """Time each phase of a step: with CUDA events on a GPU, which do not stall it, and else with the wall clock."""
     on_gpu = device.type == "cuda"
@@ -1445,7 +1444,7 @@ def build(config: Config, args: argparse.Namespace, folder: Path, device: torch.
     Some of `config.model` comes from the data or from the VAE: the classes, say, or the number of primitives. This
     fills it in, from the checkpoint if there is one, so that sampling needs no data.
     """
-    trains = not (args.eval_only or args.sample or getattr(args, "interpolate", None))
+    trains = not (args.eval_only or args.sample or args.interpolate)
     resumes = trains and (folder / "model.pt").exists()
     path = args.checkpoint if args.checkpoint and not resumes else folder / "model.pt"
     earlier = {}
@@ -1539,7 +1538,7 @@ def use_checkpoint(
     points = trained_with["data"]["num_points"]
     if points != config.data.num_points:
         ranks.warn(f"{path} was trained on {points} points, and data.num_points is {config.data.num_points}")
-    ends = getattr(args, "interpolate", None)
+    ends = args.interpolate
     if args.sample or ends:
         require(stage == 2, f"{path} holds only a VAE; train past training.vae_steps before you sample")
         condition, asked = read_prompt(model, config, args.condition, trained_with)
@@ -1695,13 +1694,6 @@ def main() -> None:
             step = stage_step(model, optimizer, scaler, config, stage=2)
     log.close()
 
-
-# Programs that import this script may still use the released names, given as new="old". A copy can drop this.
-Hint = ConditionFeatures
-Judge = SampleScorer
-mean_of = ranks.mean_of
-keep_released_names(globals(), end_phase="mark", scorer="judge", features="hint", conditions="wishes")
-keep_released_names(globals(), global_latent="whole", all_points="whole")
 
 if __name__ == "__main__":
     run_main(main)

@@ -74,7 +74,6 @@ from common.core.files import file_name
 from common.core.loader import micro_batches, prefetch, take, to_device, until_stopped
 from common.core.order import item_at, random_for, seed_from
 from common.core.progress import progress
-from common.core.released import keep_released_names
 from common.data.capture_sets import Captures, find_captures
 from common.data.demo_scenes import demo_scenes
 from common.data.frustums import Frustum, cut_frustum, stack_frustums
@@ -1512,8 +1511,8 @@ def speed_test(
     training: TrainingConfig,
     device: torch.device,
     folder: Path,
-    model: nn.Module | None = None,
-    profile: bool = False,
+    model: nn.Module,
+    profile: bool,
 ) -> None:
     """Time each phase of a step: with CUDA events on a GPU, which do not stall it, and else with the wall clock."""
     on_gpu = device.type == "cuda"
@@ -1713,9 +1712,6 @@ def main() -> None:
             break
     log.close()
 
-
-# Programs that import this script may still call `end_phase` by its released name, `mark`. A copy can drop this.
-keep_released_names(globals(), end_phase="mark")
 
 if __name__ == "__main__":
     run_main(main)

@@ -66,7 +66,6 @@ from common.core.files import file_name
 from common.core.loader import micro_batches, prefetch, to_device, until_stopped
 from common.core.order import evenly_spaced, random_for, seed_from, spread_items
 from common.core.progress import progress
-from common.core.released import keep_released_names
 from common.data.prepared import check_splits
 from common.data.primitive_sets import Shape, Shapes, built_in_shapes, folder_shapes
 from common.evaluation import metrics, pictures
@@ -225,15 +224,13 @@ def turned_nodes() -> Tensor:
     return torch.stack(turned).view(len(ORDERS), len(SIGNS), -1)
 
 
-def augment(
-    cubes: Primitives, rng: np.random.Generator, batch_size: int | None = None, slots: Any = slice(None)
-) -> Primitives:
+def augment(cubes: Primitives, rng: np.random.Generator, batch_size: int, slots: range) -> Primitives:
     """Give each cube one of the 48 symmetries about the origin, and an order of red, green and blue.
 
-    If the cubes are the `slots` of a larger batch, random numbers are drawn for all of it.
+    The cubes are the `slots` of a batch, for all of which random numbers are drawn.
     """
     B = len(cubes.srt)
-    draws = rng.integers([len(ORDERS), len(SIGNS), len(ORDERS)], size=(batch_size or B, 3))[slots]
+    draws = rng.integers([len(ORDERS), len(SIGNS), len(ORDERS)], size=(batch_size, 3))[slots]
     order, mirror, colour_order = torch.from_numpy(draws).T
 
     sources = turned_nodes()[order, mirror]  # [B, 8^3]
@@ -787,8 +784,8 @@ def speed_test(
     training: TrainingConfig,
     device: torch.device,
     folder: Path,
-    model: nn.Module | None = None,
-    profile: bool = False,
+    model: nn.Module,
+    profile: bool,
 ) -> None:
     """Time each phase of a step: with CUDA events on a GPU, which do not stall it, and else with the wall clock."""
     on_gpu = device.type == "cuda"
@@ -968,9 +965,6 @@ def main() -> None:
             break
     log.close()
 
-
-# Programs that import this script may still call `end_phase` by its released name, `mark`. A copy can drop this.
-keep_released_names(globals(), end_phase="mark")
 
 if __name__ == "__main__":
     run_main(main)

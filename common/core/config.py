@@ -274,17 +274,14 @@ def read_yaml(path: Path) -> Any:
 
 # ---- Files and overrides ---------------------------------------------------------------------------------------------
 
-RELEASED_FLAGS = ("--outdir", "--checkpoint", "--condition")  # that take text, in scripts that pass no parser
 
-
-def split_overrides(words: Sequence[str], parser: argparse.ArgumentParser | None = None) -> tuple[list[str], list[str]]:
+def split_overrides(words: Sequence[str], parser: argparse.ArgumentParser) -> tuple[list[str], list[str]]:
     """Separate the overrides from the rest of a command line, wherever they stand.
 
     The value of one of `parser`'s flags is no override: `--outdir lr=0.1` names a folder.
     """
-    takes: dict[str, Any] = dict.fromkeys(RELEASED_FLAGS)  # each flag's nargs
-    if parser:  # argparse has no public list of its flags
-        takes = {flag: action.nargs for action in parser._actions for flag in action.option_strings}
+    actions = parser._actions  # argparse has no public list of its flags
+    takes: dict[str, Any] = {flag: action.nargs for action in actions for flag in action.option_strings}
     overrides: list[str] = []
     rest: list[str] = []
     values_due = 0

@@ -16,11 +16,10 @@ from common.core import ranks
 from common.core.errors import UserError, reading, require
 from common.core.files import npy_bytes
 from common.core.order import random_for
-from common.core.released import keep_released_names
 from common.data import demo_shapes
 from common.data.prepared import SPLITS, Recipe, data_folder, digest_of, digest_of_code, find_data, prepare, split_of
 from common.formats import clouds, gltf, meshes, polygons
-from common.formats.meshes import Assets
+from common.formats.assets import Assets
 from common.geometry import surfaces
 from common.geometry.primitives import Primitives
 
@@ -235,6 +234,3 @@ def measure(clouds: Sequence[Cloud]) -> tuple[Tensor, Tensor]:
     deviation = math.sqrt((variances.mean(0) + means.var(0)).mean())
     require(deviation > 0, "all points of the training shapes are the same")
     return torch.tensor(means.mean(0)), torch.tensor(deviation)
-
-
-keep_released_names(globals(), identity="mark", all_points="whole")

@@ -27,7 +27,6 @@ class Views:
         self.has_alpha = any(map(_has_alpha, photos))
         stored = np.array([photo.width_height for photo in photos])
         self.widths_heights = np.maximum(np.floor(stored / downscale + 0.5), 1).astype(int)  # [V, 2]
-        self.sizes = self.widths_heights  # its released name
         self.starts = np.r_[0, self.widths_heights.prod(1).cumsum()]
         self.pixel_count = int(self.starts[-1])
         self.poses = np.array([photo.camera_to_world for photo in photos])
@@ -55,8 +54,6 @@ class Views:
         """What tells these views from others on a resume: names and positions, but no paths."""
         positions = self.poses[:, :, 3].astype(np.float32).tolist()
         return [f"{Path(photo.name).stem} {position}" for photo, position in zip(self.photos, positions, strict=True)]
-
-    marks = identities  # its released name
 
     def cameras_only(self) -> list[Photo]:
         return [photo._replace(source=NO_PIXELS, mask=None, mask_is_silhouette=False) for photo in self.photos]

@@ -26,7 +26,7 @@ from common.core.errors import UserError, printable, reading, require
 from common.core.files import npy_bytes, write_atomically
 from common.core.loader import prefetch
 from common.core.order import seed_from
-from common.formats.meshes import Assets
+from common.formats.assets import Assets
 
 # ---- Files and splits ------------------------------------------------------------------------------------------------
 

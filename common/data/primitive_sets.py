@@ -14,7 +14,6 @@ from common.core import colours, ranks
 from common.core.bad_records import read_or_replace
 from common.core.errors import UserError, reading, require
 from common.core.order import random_for
-from common.core.released import keep_released_names
 from common.data import demo_shapes, primitive_fitting
 from common.data.prepared import (
     SPLITS,
@@ -37,7 +36,7 @@ from common.geometry.primitives import Primitives
 
 # An edit to the fitting code gives new fits by itself. To keep the old ones, set FIT_CODE to `fitting_code()`.
 FIT_VERSION = 2
-FIT_CODE = "e0e8b8a116b02495c7487bfd8688b8e8"  # the code that makes the fits of this version
+FIT_CODE = "efe48a6cd31f94d6f1ba4e88e0b87c71"  # the code that makes the fits of this version
 
 
 def fitting_code() -> str:
@@ -152,6 +151,3 @@ def folder_shapes(path: str | None, cache_dir: str, count: int) -> dict[str, Sha
         shape = Shape(name, fit.digest, fit.size, partial(map_primitives, file), content, file, fit.assets)
         found[split_of(fit.digest)].append(shape)
     return {split: Shapes(shapes) for split, shapes in found.items()}
-
-
-keep_released_names(globals(), identity="mark")

@@ -146,6 +146,3 @@ class SampleScorer:
         distances = between(DISTANCES["cd"], self.references, samples).cpu()
         same_class = self.categories[distances.argmin(0).numpy()] == self.categories
         return {"chamfer_to_source": distances.diagonal().mean().item(), "same_class": float(same_class.mean())}
-
-
-Judge = SampleScorer  # its released name

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from common.core.ranks import mean_of
 from common.evaluation.lpips import LPIPS
 
 
@@ -60,11 +59,6 @@ def scores_by_image(
         scores["lpips"] = lpips(predicted, truth)
     table = torch.stack([values.double() for values in scores.values()], 1).tolist()
     return [dict(zip(scores, row, strict=True)) for row in table]
-
-
-def image_scores(predicted: Tensor, truth: Tensor, mean_colour: Tensor, with_ssim: bool) -> dict[str, float]:
-    """The means of those."""
-    return mean_of(scores_by_image(predicted, truth, mean_colour, with_ssim))
 
 
 def masked_scores(

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from common.core.errors import UserError, reading, require
-from common.core.released import keep_released_names
 from common.formats.images import open_image
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
@@ -209,7 +208,3 @@ def find_photos(root: Path, listed: list[str], needed: bool = True) -> dict[str,
         return {name: path for name, path in zip(sorted(listed), paths or (), strict=True) if path}
     tried = ", ".join(map(str, candidates(root, listed[0], folder)))
     raise UserError(f"none of its {len(listed)} photos exists; for {listed[0]}, tried {tried}, with any picture suffix")
-
-
-stored_size = stored_width_height
-keep_released_names(globals(), width_height="size", stated_width_height="stated_size")

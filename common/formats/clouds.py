@@ -13,6 +13,7 @@ from common.core.files import npy_bytes, write_atomically
 from common.core.order import random_for
 from common.formats import meshes
 from common.formats.meshes import ply_counts
+from common.geometry.surfaces import sample_surface
 
 SUFFIXES = (".npy", ".xyz", *meshes.SUFFIXES)
 EMBEDDING = ".embedding.npy"  # in place of a shape's own suffix
@@ -77,7 +78,7 @@ def read_cloud(path: Path, mesh_points: int, assets: meshes.Assets | None = None
         points = _read_ply(path, counts.get(b"vertex", 0))
     else:
         triangles = meshes.read_mesh(path, assets).triangles
-        points, _ = meshes.sample_surface(triangles, mesh_points, random_for("surface"))
+        points, _ = sample_surface(triangles, mesh_points, random_for("surface"))
     require((np.abs(points) <= np.finfo(np.float32).max).all(), "some of its points are not finite")
     return points
 

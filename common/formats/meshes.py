@@ -22,8 +22,6 @@ from common.formats import gltf, polygons
 from common.formats.assets import ALL_MATERIALS, MAX_BYTES, Assets
 from common.formats.images import open_image
 from common.geometry.surfaces import COLOUR, MATERIAL, PLAIN, Mesh, areas, joined
-from common.geometry.surfaces import paint as paint  # released under this module's name
-from common.geometry.surfaces import sample_surface as sample_surface
 
 SUFFIXES = (".glb", ".gltf", ".obj", ".ply", ".stl", ".off")
 MAX_FACES = 10_000_000

@@ -183,6 +183,3 @@ def read_condition(
         return None
     vector = kind.scaled(encoded, text) if isinstance(kind, ByEmbedding) and encoded is not None else kind.read(text)
     return torch.from_numpy(np.append(vector, 1)).float()[None]
-
-
-read_wish = read_condition  # its released name

@@ -40,7 +40,6 @@ from common.training.provenance import (
     fingerprint_contents,
     fingerprint_held_out,
 )
-from common.training.provenance import warn_of_other_data as warn_of_other_data  # released under this module's name
 
 # ---- Which folder a run lives in, and whether it is this job's to write to -------------------------------------------
 

@@ -35,10 +35,10 @@ def peak_memory_mb(device: torch.device) -> float:
 
 
 @contextmanager
-def marking_gradients(model: nn.Module | None, end_phase: Callable[[str], None]) -> Iterator[None]:
+def marking_gradients(model: nn.Module, end_phase: Callable[[str], None]) -> Iterator[None]:
     """On several ranks, end a phase at each gradient. What follows the last of them is the wait for the others'."""
     with ExitStack() as hooks:
-        for weight in model.parameters() if model is not None and world_size() > 1 else ():
+        for weight in model.parameters() if world_size() > 1 else ():
             if weight.requires_grad:
                 hooks.enter_context(weight.register_post_accumulate_grad_hook(lambda _: end_phase("gradient")))
         yield
@@ -154,9 +154,7 @@ def _say_if_data_limits(steps: list[dict[str, float]], workers: int) -> None:
         say(f"The data is the limit: over all steps, a rank waits for it {share:.0%} of the time; {advice}.")
 
 
-def report_speed(
-    steps: list[Step], batch_size: int, device: torch.device, folder: Path, context: Context | None = None
-) -> None:
+def report_speed(steps: list[Step], batch_size: int, device: torch.device, folder: Path, context: Context) -> None:
     """Print the phases' tree and a JSON line, and save time.npy. All ranks call."""
     by_phase = [_by_phase(step) for step in steps]
     phases = {phase: np.median([step[phase] for step in by_phase if phase in step]) for phase in by_phase[0]}
@@ -175,14 +173,14 @@ def report_speed(
         figures["waiting_ms"] = np.mean(waits)
         say(f"Ranks wait for the others' gradients from {min(waits):.2f} to {max(waits):.2f} ms a step.")
 
-    if context:  # last, as an uncompiled step may run out of memory
-        _say_if_data_limits(by_phase, context.workers)
-        if context.profile:
-            write_trace(context.run_step, steps[-1], device, folder)
-        gflop = count_flops(context.run_step) / 1e9
-        rate = matrix_rate(device, context.dtype) / 1e9
-        share = gflop / median * 1e3 / rate
-        figures |= {"gflop_per_step": gflop, "matrix_gflop_per_s": rate, "share_of_matrix_rate": share}
-        say(f"A rank's step is {gflop:,.4g} GFLOP: {share:.1%} of this device's matrix rate of {rate:,.0f} GFLOP/s.")
+    # These come last, as an uncompiled step may run out of memory.
+    _say_if_data_limits(by_phase, context.workers)
+    if context.profile:
+        write_trace(context.run_step, steps[-1], device, folder)
+    gflop = count_flops(context.run_step) / 1e9
+    rate = matrix_rate(device, context.dtype) / 1e9
+    share = gflop / median * 1e3 / rate
+    figures |= {"gflop_per_step": gflop, "matrix_gflop_per_s": rate, "share_of_matrix_rate": share}
+    say(f"A rank's step is {gflop:,.4g} GFLOP: {share:.1%} of this device's matrix rate of {rate:,.0f} GFLOP/s.")
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     say(json.dumps({key: float(f"{value:.7g}") for key, value in figures.items()} | {"device": name}))

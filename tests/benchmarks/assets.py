@@ -15,6 +15,7 @@ from common.data.primitive_sets import fitting
 from common.evaluation.primitive_meshing import export_glb
 from common.formats import meshes, primx
 from common.geometry.mesh_distance import MeshDistance
+from common.geometry.surfaces import sample_surface
 from train_vae import DataConfig
 
 
@@ -31,7 +32,7 @@ def main(out, *sources):
         seconds = time.perf_counter() - began
 
         truth = MeshDistance(meshes.read_mesh(source))
-        points = meshes.sample_surface(truth.triangles, 20_000, np.random.default_rng(0))[0]
+        points = sample_surface(truth.triangles, 20_000, np.random.default_rng(0))[0]
         errors = np.abs(MeshDistance(meshes.read_mesh(target))(points) - truth(points))[:, 1:].mean(0)
         figures = " ".join(f"{error:.3f}" for error in errors)
         print(f"{seconds:.1f} {target.stat().st_size / 1e6:.1f} {figures} {target.name}", flush=True)

@@ -19,6 +19,7 @@ from common.evaluation.primitive_meshing import extract_surface
 from common.evaluation.primitive_pictures import render
 from common.formats import meshes, primx
 from common.geometry.mesh_distance import MeshDistance
+from common.geometry.surfaces import sample_surface
 from common.training.speed import peak_memory_mb
 
 
@@ -52,7 +53,7 @@ def main(root, cache):
         closed, distances = trimesh.Trimesh(*soup(truth)).is_watertight, [np.nan] * 3
         if closed:
             vertices, faces, _ = extract_surface(primitives, 320)
-            on_truth, on_fit = (meshes.sample_surface(x, 20_000, rng)[0] for x in (truth, vertices[faces]))
+            on_truth, on_fit = (sample_surface(x, 20_000, rng)[0] for x in (truth, vertices[faces]))
             visible = MeshDistance(mesh._replace(triangles=truth)).visible_points(20_000, rng)
             distances = [mean_distance(x, vertices[faces]) for x in (on_truth, visible)]
             distances.append(mean_distance(on_fit, truth))

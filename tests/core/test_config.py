@@ -107,7 +107,10 @@ def test_a_config_survives_being_saved_or_typed_out(load, seed):
 
 def test_overrides_may_stand_anywhere():
     words = ["seed=1", "c.yaml", "--speed_test", "data.path=x", "--outdir", "lr=0.1", "./lr=2"]
-    assert split_overrides(words) == (["seed=1", "data.path=x"], ["c.yaml", "--speed_test", *words[4:]])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--outdir")
+    parser.add_argument("--speed_test", nargs="?")
+    assert split_overrides(words, parser) == (["seed=1", "data.path=x"], ["c.yaml", "--speed_test", *words[4:]])
 
 
 @pytest.mark.parametrize(

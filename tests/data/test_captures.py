@@ -17,7 +17,7 @@ from common.data.posed_views import View, as_pinhole
 from common.formats.posed_photos import read_capture
 from common.geometry import neighbours, tours
 from common.geometry.cameras import invert, look_at
-from common.training.run import fingerprint
+from common.training.provenance import fingerprint
 from tests.capture_files import write_colmap, write_llff
 from tests.wall_captures import CARD, WALL, photograph, rotation, wall_cameras, write_capture
 

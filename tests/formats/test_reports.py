@@ -15,8 +15,9 @@ import train_srt
 from common.core.config import load_config
 from common.core.errors import UserError
 from common.data.photos import Photos
-from common.formats.meshes import paint, read_mesh
+from common.formats.meshes import read_mesh
 from common.formats.posed_photos import read_capture
+from common.geometry.surfaces import paint
 from tests.capture_files import write_colmap, write_transforms
 from tests.jobs import FIXTURES, ROOT
 

@@ -11,11 +11,12 @@ from common.data.primitive_fitting import fit_mesh, place_cubes, sample_nodes
 from common.evaluation.baking import decimated
 from common.evaluation.primitive_meshing import SPECK, export_glb
 from common.evaluation.primitive_pictures import EYE, cast_rays, render
-from common.formats.meshes import paint, read_mesh
+from common.formats.meshes import read_mesh
 from common.formats.primx import encode_primitives, read_primitives
 from common.geometry.mesh_distance import back_faces
 from common.geometry.primitives import PrimitiveField, Primitives
 from common.geometry.specks import without_specks
+from common.geometry.surfaces import paint
 from common.methods.primitive_latents import write_meshes
 
 CENTRE, RADIUS = np.array([10, -20, 30]), 4.5

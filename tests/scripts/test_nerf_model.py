@@ -14,7 +14,7 @@ from common.data.photos import Photos
 from common.evaluation import metrics
 from common.geometry import cameras
 from common.methods.spaces import fit_space, scene_points, strays, warn_of_strays
-from common.training.run import fingerprint, warn_of_other_data
+from common.training.provenance import fingerprint, warn_of_other_data
 from tests.jobs import ROOT, Job
 
 KINDS = ["box", "frustum", "ball"]

@@ -54,7 +54,7 @@ def test_each_part_of_the_loss_has_its_channels_and_weight(error, expected):
 @pytest.mark.parametrize("seed", range(6))
 def test_augmenting_moves_centres_and_nodes_together(seed):
     cubes = sample_nodes(torch.rand(3, 4), lambda points: np.linalg.norm(points, axis=1)[:, None].repeat(6, 1))
-    moved = vae.augment(cubes, np.random.default_rng(seed))
+    moved = vae.augment(cubes, np.random.default_rng(seed), 3, range(3))
     assert not torch.equal(moved.srt, cubes.srt)
     torch.testing.assert_close(moved.values[:, 0].flatten(), node_positions(moved.srt).norm(dim=-1).flatten())
 
@@ -175,6 +175,8 @@ def test_each_patch_has_an_augmentation_of_its_own_that_keeps_its_nodes_in_place
     cube = sample_nodes(
         torch.tensor([[0.1, 0.2, 0.4, 0.8]]), lambda points: np.c_[np.abs(points).prod(1), [[1, 2, 3, 4, 5]] * 512]
     )
-    moved = vae.augment(Primitives(*(part.repeat_interleave(999, 0) for part in cube)), np.random.default_rng(0))
+    moved = vae.augment(
+        Primitives(*(part.repeat_interleave(999, 0) for part in cube)), np.random.default_rng(0), 999, range(999)
+    )
     assert len(moved.srt.unique(dim=0)) == 48 and len(moved.values[:, 1:, 0, 0, 0].unique(dim=0)) == 6
     torch.testing.assert_close(moved.values[:, 0], node_positions(moved.srt).abs().prod(-1))
