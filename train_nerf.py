@@ -47,7 +47,7 @@ from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from common.core import ranks, signals
+from common.core import ranks
 from common.core.checkpoint import load_weights
 from common.core.config import (
     CONFIGS,
@@ -58,21 +58,30 @@ from common.core.config import (
     Unscored,
     Weight,
     Whole,
+    describe_config,
+    list_keys,
     load_config,
     split_overrides,
 )
-from common.core.config_help import describe_config, list_keys
-from common.core.cpu import tune_cpu
+from common.core.device import tune_cpu
 from common.core.errors import require, run_main
 from common.core.files import file_name, npy_bytes, write_atomically
-from common.core.loader import micro_batches, prefetch, to_device, until_stopped
-from common.core.order import evenly_spaced, random_for, seed_from, spread_items
-from common.core.progress import progress
+from common.core.loader import (
+    evenly_spaced,
+    micro_batches,
+    prefetch,
+    random_for,
+    seed_from,
+    spread_items,
+    to_device,
+    until_stopped,
+)
+from common.core.ranks import progress
 from common.data.demo_scenes import demo_capture
 from common.data.photos import Photos, Views
 from common.evaluation import metrics, pictures
 from common.evaluation.films import FRAMES_A_SECOND, save_film
-from common.evaluation.lpips import VGG, load_lpips
+from common.evaluation.metrics import VGG, load_lpips
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
 from common.formats import posed_photos
 from common.formats.clouds import write_ply
@@ -82,7 +91,6 @@ from common.geometry.voxels import CORNERS, dilate, flat_index, pick, trilinear
 from common.methods import filming, fusion
 from common.methods.spaces import Space, fit_space, scene_points, warn_of_strays
 from common.training import speed
-from common.training.feeding import feed
 from common.training.log import Log, describe_model, json_row
 from common.training.provenance import (
     ever_trained_on,
@@ -90,7 +98,7 @@ from common.training.provenance import (
     warn_of_changed_contents,
     warn_of_other_data,
 )
-from common.training.run import Run, run_folder
+from common.training.run import Run, feed, run_folder
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
 
@@ -652,7 +660,7 @@ def survey(model: Field, photos: Photos, training: TrainingConfig, factor: float
         samples, weights = model.visible_samples(to_device(rays_of(photos, pixels, offsets), device))
         points = factor * samples.points[:, weights >= training.keep_weight]
         seen.view(-1)[flat_index(points.long(), shape)] = 1
-        if signals.received:
+        if ranks.signals_received:
             break
     if ranks.world_size() > 1:
         dist.all_reduce(seen, dist.ReduceOp.MAX)
@@ -672,7 +680,7 @@ def refine(model: Field, optimizer: Optimizer, photos: Photos, config: Config, i
     if wanted <= LEAST_FACTOR:
         wanted = 1
     seen = dilate(survey(model, photos, config.training, wanted, it))
-    if signals.stop_requested():
+    if ranks.stop_requested():
         return False
     require(seen.any(), f"the field is empty at it {it}; refine later (training.refine_at), or check the poses")
 
@@ -847,7 +855,7 @@ def visualize(model: Field, photos: Photos, config: Config, max_eval: int | None
             "specular": out.specular + 0.5,
         }
         rows.append(list(row.items()))
-    return pictures.grid(rows) if rows and not signals.received else None
+    return pictures.grid(rows) if rows and not ranks.signals_received else None
 
 
 def export_renders(
@@ -1186,7 +1194,7 @@ def main() -> None:
     step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
     batches = feed(run, batch_at, end, device)  # if the data fails, this saves and raises
     log.begin(args.wandb, args.rtpt)
-    signals.catch_stop_signals()
+    ranks.catch_stop_signals()
 
     # `it` counts finished updates. The first pass makes none: it only does the duties that a stopped job left undone.
     for it in range(start, end + 1):
@@ -1212,7 +1220,7 @@ def main() -> None:
         draw = (last or due(it, training.visualize_every)) and not log.has_pictures()
         draw |= args.visnow and it == start
         backup = due(it, training.backup_every)
-        stop = signals.stop_requested()
+        stop = ranks.stop_requested()
 
         if last or due(it, training.print_every):
             log.training(epoch=it * training.batch_size / train_set.pixel_count, lr=get_lr(max(it - 1, 0), training))
@@ -1220,7 +1228,7 @@ def main() -> None:
             run.save(backup, final=stop or last)  # first, so that a death during the evaluation loses nothing
         if validate and not stop:
             scores = evaluate(model, held_out, mean_colour, config, args.max_eval, args.full_scale, Scorecard(lpips))
-            stop = signals.stop_requested()  # then the evaluation was cut short, and the resume does it
+            stop = ranks.stop_requested()  # then the evaluation was cut short, and the resume does it
             if not stop:
                 run.save_if_best(scores if split == "val" else {}, args.max_eval)
                 log.scores(split, scores)
@@ -1229,7 +1237,7 @@ def main() -> None:
         if draw and not stop:
             log.picture(split, visualize(model, held_out, config, args.max_eval))
             log.picture("train", visualize(model, train_set, config, args.max_eval))
-            stop = signals.stop_requested()
+            stop = ranks.stop_requested()
         if stop:
             break
     log.close()

@@ -59,8 +59,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from common.core import ranks, signals
-from common.core.bad_records import read_or_replace
+from common.core import ranks
 from common.core.checkpoint import load_weights, peek, read_on_first_rank
 from common.core.config import (
     CONFIGS,
@@ -71,23 +70,34 @@ from common.core.config import (
     Unscored,
     Weight,
     Whole,
+    describe_config,
+    list_keys,
     load_config,
     split_overrides,
 )
-from common.core.config_help import describe_config, list_keys
-from common.core.cpu import spare_cores, tune_cpu
+from common.core.device import spare_cores, tune_cpu
 from common.core.errors import reading, require, run_main
 from common.core.files import npz_bytes, write_atomically
-from common.core.loader import micro_batches, prefetch, to_device, until_stopped
-from common.core.order import evenly_spaced, item_at, random_for, random_subset, seed_from
-from common.core.progress import progress
+from common.core.loader import (
+    evenly_spaced,
+    item_at,
+    micro_batches,
+    prefetch,
+    random_for,
+    random_subset,
+    read_or_replace,
+    seed_from,
+    to_device,
+    until_stopped,
+)
+from common.core.ranks import progress
 from common.data.cloud_sets import MESH_POINTS, Cloud, built_in_clouds, draw_points, folder_clouds, measure, rescaled
 from common.data.prepared import check_splits
-from common.evaluation import pictures, primitive_pictures
+from common.evaluation import pictures
 from common.evaluation.cloud_metrics import SampleScorer, chamfer
-from common.evaluation.cloud_pictures import sheet
-from common.evaluation.primitive_meshing import check_export
+from common.evaluation.meshing import check_export
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
+from common.evaluation.shape_pictures import render_primitives, sheet
 from common.formats.clouds import read_cloud, write_samples
 from common.geometry.blends import paired, slerp
 from common.geometry.primitives import Primitives
@@ -98,10 +108,9 @@ from common.methods.penalty import weight_penalty
 from common.nn.ode import solve_to_zero
 from common.nn.optimizers import Adamax, Muon
 from common.training import speed
-from common.training.feeding import feed
 from common.training.log import Log, describe_model, json_row
 from common.training.provenance import fingerprint_held_out, shape_contents, shape_names, warn_of_trained_shapes
-from common.training.run import Run, run_folder
+from common.training.run import Run, feed, run_folder
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
 
@@ -944,7 +953,7 @@ def guidance_terms(
 def guided(prior: Callable, terms: list[tuple[float, ConditionFeatures]], *given: Tensor) -> Velocity:
     def velocity(x: Tensor, angles: Tensor) -> Tensor:
         total = torch.zeros_like(x)
-        if signals.received:  # the result will be discarded, so let the sampler run out at no cost
+        if ranks.signals_received:  # the result will be discarded, so let the sampler run out at no cost
             return total
         for weight, features in terms:
             total += weight * prior(x, angles, features, *given)
@@ -998,7 +1007,7 @@ def generate(
     mine = {}
     for first in until_stopped(progress(ranks.my_share(firsts), "sampling batches")):
         mine[first] = to_device(sample_batch(model, config, first, count, conditions), torch.device("cpu"))
-    if signals.stop_requested():
+    if ranks.stop_requested():
         return None
 
     by_first = {first: batch for part in ranks.gather(mine) for first, batch in part.items()}
@@ -1125,7 +1134,7 @@ def evaluate(
 
 def visualize(model: LatentDiffusion, clouds: list[Cloud], config: Config, max_eval: int | None) -> Image | None:
     """Up to eight real shapes, as the VAE reconstructs them."""
-    if ranks.rank() > 0 or not clouds or signals.received:
+    if ranks.rank() > 0 or not clouds or ranks.signals_received:
         return None
     groups = []
     for cloud in clouds[: min(max_eval or 8, 8)]:
@@ -1138,7 +1147,7 @@ def draw_real(model: LatentDiffusion, output: Any, config: Config) -> dict[str, 
     """One real shape's labelled tiles for `sheet`: clouds, or an image."""
     if isinstance(model, PrimitiveDiffusion):
         primitives = model.primitives(output.points[0])
-        return {"reconstructed": primitive_pictures.render(primitives, config.training.picture_size).colour}
+        return {"reconstructed": render_primitives(primitives, config.training.picture_size).colour}
     return {"input": output.points[0], "reconstructed": output.decoded[0], "outline": output.outline[0]}
 
 
@@ -1157,7 +1166,7 @@ def draw_samples(
     for i in range(min(len(samples.clouds), 64)):
         if isinstance(model, PrimitiveDiffusion):
             primitives = model.primitives(samples.global_latent[i], samples.points[i])
-            group = {f"sample {i}": primitive_pictures.render(primitives, size).colour}
+            group = {f"sample {i}": render_primitives(primitives, size).colour}
             positions = samples.global_latent[i, :, :3]
         else:
             group = {f"sample {i}": samples.clouds[i]}
@@ -1586,7 +1595,7 @@ def begin_or_resume(run: Run, model: LatentDiffusion, train_set: list[Cloud], ar
 def follow_stage(run: Run, stage: int) -> None:
     """Tell the run which score selects model_best.pt in this stage, and which rate to blame if it diverges next.
 
-    Stage two's first evaluation takes that name, and stage one's best is kept under another.
+    Stage two's first evaluation takes that name, and stage one's best becomes model_best.1.pt.
     """
     training = run.config.training
     run.metric = training.vae_selection_metric if stage == 1 else training.model_selection_metric
@@ -1648,7 +1657,7 @@ def main() -> None:
     step = stage_step(model, optimizer, scaler, config, stage_of(start, training))
     batches = feed(run, batch_at, end, device, training.max_bad_records)  # if the data fails, this saves and raises
     log.begin(args.wandb, args.rtpt)
-    signals.catch_stop_signals()
+    ranks.catch_stop_signals()
 
     # `it` counts finished updates. The first pass makes none: it only does the duties that a stopped job left undone.
     for it in range(start, end + 1):
@@ -1670,7 +1679,7 @@ def main() -> None:
         draw = (last or vae_is_done or due(it, training.visualize_every)) and not log.has_pictures()
         draw |= args.visnow and it == start
         backup = due(it, training.backup_every)
-        stop = signals.stop_requested()
+        stop = ranks.stop_requested()
 
         if last or vae_is_done or due(it, training.print_every):
             log.training(epoch=it * training.batch_size / len(train_set), lr=get_lr(max(it - 1, 0), training))
@@ -1678,7 +1687,7 @@ def main() -> None:
             run.save(backup, final=stop or last)  # first, so that a death during the evaluation loses nothing
         if validate and not stop:
             scores = evaluate(model, scored, scorer, config, stage, args.full_scale)
-            stop = signals.stop_requested()  # then the evaluation was cut short, and the resume does it
+            stop = ranks.stop_requested()  # then the evaluation was cut short, and the resume does it
             if not stop:
                 run.save_if_best(scores if split == "val" else {}, args.max_eval)
                 log.scores(split, scores)
@@ -1687,7 +1696,7 @@ def main() -> None:
                 log.picture("samples", visualize_samples(model, scored, config, args.max_eval))
             log.picture(split, visualize(model, shapes[split], config, args.max_eval))
             log.picture("train", visualize(model, train_set, config, args.max_eval))
-            stop = signals.stop_requested()
+            stop = ranks.stop_requested()
         if stop:
             break
         if vae_is_done and it > start:

@@ -51,8 +51,7 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import default_collate
 
-from common.core import ranks, signals
-from common.core.bad_records import read_or_replace, readable
+from common.core import ranks
 from common.core.checkpoint import check_format, load_state, load_weights, read_torch_file
 from common.core.config import (
     CONFIGS,
@@ -64,16 +63,27 @@ from common.core.config import (
     Weight,
     Whole,
     convert,
+    describe_config,
+    list_keys,
     load_config,
     split_overrides,
 )
-from common.core.config_help import describe_config, list_keys
-from common.core.cpu import spare_cores, tune_cpu
+from common.core.device import spare_cores, tune_cpu
 from common.core.errors import UserError, printable, require, run_main
 from common.core.files import file_name
-from common.core.loader import micro_batches, prefetch, take, to_device, until_stopped
-from common.core.order import item_at, random_for, seed_from
-from common.core.progress import progress
+from common.core.loader import (
+    item_at,
+    micro_batches,
+    prefetch,
+    random_for,
+    read_or_replace,
+    readable,
+    seed_from,
+    take,
+    to_device,
+    until_stopped,
+)
+from common.core.ranks import progress
 from common.data.capture_sets import Captures, find_captures
 from common.data.demo_scenes import demo_scenes
 from common.data.frustums import Frustum, cut_frustum, stack_frustums
@@ -81,7 +91,7 @@ from common.data.occluders import add_occluder
 from common.data.posed_capture import PosedCapture, Shot
 from common.evaluation import metrics, pictures
 from common.evaluation.films import save_film
-from common.evaluation.lpips import LEAST_SIDE, VGG, load_lpips
+from common.evaluation.metrics import LEAST_SIDE, VGG, load_lpips
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
 from common.formats import gta, nmr, re10k
 from common.formats.datasets import read_dataset
@@ -91,15 +101,13 @@ from common.geometry.cameras import Cameras
 from common.geometry.warping import normalised
 from common.methods import cost_volume, plane_sweep
 from common.methods.cost_volume import NOISE, Sweep, blur, double, halve, log_scale, ramp
-from common.nn.block_diagonal import along_diagonal, transform
-from common.nn.layers import Dropout, LayerNorm, RMSNorm, project
+from common.nn.layers import Dropout, LayerNorm, RMSNorm, along_diagonal, project, transform
 from common.nn.optimizers import Muon
 from common.nn.unet import UNet
 from common.training import speed
-from common.training.feeding import feed
 from common.training.log import Log, describe_model, format_scores, json_row
 from common.training.provenance import fingerprint_held_out
-from common.training.run import Run, run_folder
+from common.training.run import Run, feed, run_folder
 
 STRIDE = 16  # pixels between the cascade's coarsest features; its windows start and end at multiples of this
 REACH = 176  # no pixel of the cascade's output depends on rays farther away than this
@@ -1222,7 +1230,7 @@ def visualize(
             score = metrics.psnr((predicted - truth / 255).square().mean())
             row += [("truth", truth), (f"predicted {score:.1f} dB", predicted)]
         rows.append(row)
-    return pictures.grid(rows) if rows and not signals.received else None
+    return pictures.grid(rows) if rows and not ranks.signals_received else None
 
 
 def animation_cameras(views: Views, is_video: bool, frames: int = 36) -> Cameras:
@@ -1359,7 +1367,7 @@ def visualize_captures(model: Cascade, captures: Captures, config: Config, max_e
             truth, usable = (torch.from_numpy(capture.view(number).image) / 255).split([3, 1], -1)
             score = metrics.masked_scores(predicted, truth, usable, {}, with_ssim=False).get("psnr", math.nan)
             rows.append([("nearest input", nearest), ("truth", truth), (f"predicted {score:.1f} dB", predicted)])
-    return pictures.grid(rows) if rows and not signals.received else None
+    return pictures.grid(rows) if rows and not ranks.signals_received else None
 
 
 def export_films(model: Cascade, captures: Captures, config: Config, max_eval: int | None, folder: Path) -> None:
@@ -1672,7 +1680,7 @@ def main() -> None:
     step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
     batches = feed(run, batch_at, end, device, training.max_bad_records)  # if the data fails, this saves and raises
     log.begin(args.wandb, args.rtpt)
-    signals.catch_stop_signals()
+    ranks.catch_stop_signals()
 
     # `it` counts finished updates. The first pass makes none: it only does the duties that a stopped job left undone.
     for it in range(start, end + 1):
@@ -1691,7 +1699,7 @@ def main() -> None:
         draw = (last or due(it, training.visualize_every)) and not log.has_pictures()
         draw |= args.visnow and it == start
         backup = due(it, training.backup_every)
-        stop = signals.stop_requested()
+        stop = ranks.stop_requested()
 
         if last or due(it, training.print_every):
             log.training(epoch=it * training.batch_size / epoch_size, lr=get_lr(max(it - 1, 0), training))
@@ -1700,14 +1708,14 @@ def main() -> None:
         if validate and not stop:
             card = Scorecard(load_lpips(training.vgg, device) if args.lpips else None)
             scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale, card=card)
-            stop = signals.stop_requested()  # then the evaluation was cut short, and the resume does it
+            stop = ranks.stop_requested()  # then the evaluation was cut short, and the resume does it
             if not stop:
                 run.save_if_best(scores if split == "val" else {}, args.max_eval)
                 log.scores(split, scores)
         if draw and not stop:
             log.picture(split, visualize(model, held_out, config, device, args.max_eval))
             log.picture("train", visualize(model, train_set, config, device, args.max_eval))
-            stop = signals.stop_requested()
+            stop = ranks.stop_requested()
         if stop:
             break
     log.close()

@@ -44,7 +44,7 @@ from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from common.core import ranks, signals
+from common.core import ranks
 from common.core.checkpoint import load_weights
 from common.core.config import (
     CONFIGS,
@@ -55,30 +55,37 @@ from common.core.config import (
     Unscored,
     Weight,
     Whole,
+    describe_config,
+    list_keys,
     load_config,
     split_overrides,
 )
-from common.core.config_help import describe_config, list_keys
-from common.core.constants import constant
-from common.core.cpu import spare_cores, tune_cpu
+from common.core.device import constant, spare_cores, tune_cpu
 from common.core.errors import require, run_main
 from common.core.files import file_name
-from common.core.loader import micro_batches, prefetch, to_device, until_stopped
-from common.core.order import evenly_spaced, random_for, seed_from, spread_items
-from common.core.progress import progress
+from common.core.loader import (
+    evenly_spaced,
+    micro_batches,
+    prefetch,
+    random_for,
+    seed_from,
+    spread_items,
+    to_device,
+    until_stopped,
+)
+from common.core.ranks import progress
 from common.data.prepared import check_splits
 from common.data.primitive_sets import Shape, Shapes, built_in_shapes, folder_shapes
 from common.evaluation import metrics, pictures
-from common.evaluation.primitive_meshing import check_export, export_glb
-from common.evaluation.primitive_pictures import render
+from common.evaluation.meshing import check_export, export_glb
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
+from common.evaluation.shape_pictures import render_primitives
 from common.formats import primx
 from common.geometry.primitives import CHANNELS, NODES, Primitives
 from common.training import speed
-from common.training.feeding import feed
 from common.training.log import Log, describe_model, json_row
 from common.training.provenance import fingerprint_held_out, shape_contents, shape_names, warn_of_trained_shapes
-from common.training.run import Run, run_folder
+from common.training.run import Run, feed, run_folder
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
 
@@ -578,12 +585,10 @@ def fit_pca(shapes: Shapes, config: Config, count: int = 16_384) -> PCA:
     cubes = shapes.read_cubes(np.array(evenly_spaced(shapes.cubes, count)))
     patches = normalise(cubes, config.data.incl_srt).flatten(1)
     mean = patches.mean(0)
-    patches -= mean
-    axes = torch.randn(len(mean), 2 * size, generator=torch.Generator().manual_seed(0))
-    for _ in range(8):  # subspace iteration, with axes to spare, is much faster than a full SVD
-        axes = torch.linalg.qr(patches.T @ (patches @ axes)).Q
-    strongest = torch.linalg.svd(patches @ axes, full_matrices=False).Vh[:size]
-    return PCA(mean, axes @ strongest.T)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        _, _, axes = torch.svd_lowrank(patches - mean, q=2 * size, niter=8)  # spare axes make the strongest exact
+    return PCA(mean, axes[:, :size].contiguous())
 
 
 def read_patches(shapes: Shapes, data: DataConfig, limit: int | None, index: int) -> Tensor:
@@ -631,7 +636,8 @@ def evaluate(
         if card.keeps_pictures:
             versions = rebuild(model, shapes[index], config, device)
             drawn = [
-                render(versions[name], config.training.picture_size).colour for name in ("reconstructed", "fitted")
+                render_primitives(versions[name], config.training.picture_size).colour
+                for name in ("reconstructed", "fitted")
             ]
         card.add((index,), with_psnrs(rows[-1]), *drawn, shape=shapes[index].name)
     means = ranks.mean_across_ranks(rows)
@@ -645,10 +651,12 @@ def visualize(model: VAE, shapes: Shapes, config: Config, device: torch.device, 
     rows = []
     for shape in until_stopped(iter(shapes[: min(max_eval or 4, 4)])):
         versions = rebuild(model, shape, config, device)
-        drawn = {name: render(cubes, config.training.picture_size)._asdict() for name, cubes in versions.items()}
+        drawn = {
+            name: render_primitives(cubes, config.training.picture_size)._asdict() for name, cubes in versions.items()
+        }
         kinds = ("colour", "normals", "boxes")
         rows.append([(f"{name} {kind}", drawn[name][kind]) for kind in kinds for name in drawn])
-    return pictures.grid(rows) if rows and not signals.received else None
+    return pictures.grid(rows) if rows and not ranks.signals_received else None
 
 
 def export_meshes(model: VAE, shapes: Shapes, config: Config, device: torch.device, count: int, folder: Path) -> None:
@@ -926,7 +934,7 @@ def main() -> None:
     step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
     batches = feed(run, batch_at, end, device, training.max_bad_records)  # if the data fails, this saves and raises
     log.begin(args.wandb, args.rtpt)
-    signals.catch_stop_signals()
+    ranks.catch_stop_signals()
 
     # `it` counts finished updates. The first pass makes none: it only does the duties that a stopped job left undone.
     for it in range(start, end + 1):
@@ -945,7 +953,7 @@ def main() -> None:
         draw = (last or due(it, training.visualize_every)) and not log.has_pictures()
         draw |= args.visnow and it == start
         backup = due(it, training.backup_every)
-        stop = signals.stop_requested()
+        stop = ranks.stop_requested()
 
         if last or due(it, training.print_every):
             log.training(epoch=it * training.batch_size / train_set.cubes, lr=get_lr(max(it - 1, 0), training))
@@ -953,14 +961,14 @@ def main() -> None:
             run.save(backup, final=stop or last)  # first, so that a death during the evaluation loses nothing
         if validate and not stop:
             scores = evaluate(model, held_out, pca, config, device, args.max_eval, args.full_scale)
-            stop = signals.stop_requested()  # then the evaluation was cut short, and the resume does it
+            stop = ranks.stop_requested()  # then the evaluation was cut short, and the resume does it
             if not stop:
                 run.save_if_best(scores if split == "val" else {}, args.max_eval)
                 log.scores(split, scores)
         if draw and not stop:
             log.picture(split, visualize(model, held_out, config, device, args.max_eval))
             log.picture("train", visualize(model, train_set, config, device, args.max_eval))
-            stop = signals.stop_requested()
+            stop = ranks.stop_requested()
         if stop:
             break
     log.close()

@@ -16,10 +16,9 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, ImageOps
 
-from common.core.cpu import cores
+from common.core.device import cores
 from common.core.errors import printable, reading, require, run_main
-from common.core.progress import progress
-from common.core.ranks import warn
+from common.core.ranks import progress, warn
 from common.formats.capture import SUFFIXES, largest, list_photos
 from common.formats.images import as_rgb, open_image
 from common.formats.video import read_video

@@ -3,16 +3,19 @@
 import argparse
 import dataclasses
 import difflib
+import inspect
+import json
+import math
 import re
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import yaml
+from pydantic import Field, TypeAdapter, ValidationError
 
 from common.core.errors import UserError, reading, require
 
@@ -22,16 +25,11 @@ CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 # ---- The schema ------------------------------------------------------------------------------------------------------
 
 
-class Rule(NamedTuple):
-    text: str
-    holds: Callable[[Any], bool]
-
-
-Count = Annotated[int, Rule("at least 1", lambda value: value >= 1)]
-Whole = Annotated[int, Rule("0 or more", lambda value: value >= 0)]
-Positive = Annotated[float, Rule("above 0", lambda value: value > 0)]
-Weight = Annotated[float, Rule("0 or more", lambda value: value >= 0)]
-Fraction = Annotated[float, Rule("at least 0 and below 1", lambda value: 0 <= value < 1)]
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
 Free = Annotated[T, "free"]  # a data or model key that may change when a run resumes
 Unscored = Annotated[T, "free", "unscored"]  # such a key on which no score depends
 
@@ -100,56 +98,37 @@ def _nearest_key(key: str, keys: list[str]) -> str:
     return difflib.get_close_matches(section + dot + name, namesakes or keys, n=1, cutoff=0)[0]
 
 
+def _map_values(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` to the values inside lists, tuples and dicts."""
+    if isinstance(value, dict):
+        return {name: _map_values(function, item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_map_values(function, item) for item in value)
+    return function(value)
+
+
+def _as_number(value: Any) -> Any:
+    """The number that a text such as 4e6, 1_000 or 007 spells. Anything else stays, and so do inf and nan."""
+    with suppress(InvalidOperation):
+        number = Decimal(str(value))
+        if number.is_finite() and number.adjusted() < 20:
+            return int(number) if number == int(number) else float(number)
+    return value
+
+
 def convert(hint: Any, value: Any, key: str = "") -> Any:
     """`value` as the type `hint`, or an error that names `key`."""
-    origin = get_origin(hint) or hint
-    arguments = get_args(hint)
-    shown = reprlib.repr(value)
-    if origin is Annotated:
-        value = convert(arguments[0], value, key)
-        for rule in arguments[1:]:
-            if isinstance(rule, Rule):
-                require(rule.holds(value), f"{key} must be {rule.text}, not {value}")
-        return value
-    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+    if dataclasses.is_dataclass(hint):
         return _convert_section(hint, value or {}, key)
-    if value is None:
-        require(NoneType in arguments or None in arguments, f"{key} needs a value")
-        return None
-    if origin in (Union, UnionType):
-        *others, last = (kind for kind in arguments if kind is not NoneType)
-        for kind in others:
-            with suppress(UserError):
-                return convert(kind, value, key)
-        return convert(last, value, key)
-    if origin is Literal:
-        for choice in arguments:
-            with suppress(UserError):
-                if choice is not None and convert(type(choice), value, key) == choice:
-                    return choice
-        raise UserError(f"{key} must be one of {', '.join(map(str, arguments))}, not {shown}")
-    if origin in (tuple, list) and arguments:
-        require(isinstance(value, list | tuple), f"{key} must be a list in [brackets], not {shown}")
-        has_any_length = origin is list or arguments[-1] is ...
-        kinds = arguments[:1] * len(value) if has_any_length else arguments
-        require(len(value) == len(kinds), f"{key} must be a list of {len(kinds)}, not {shown}")
-        return origin(convert(kind, item, key) for kind, item in zip(kinds, value, strict=True))
-    if origin is dict and arguments:
-        require(isinstance(value, dict), f"{key} must be a section of keys, not {shown}")
-        name_kind, item_kind = arguments
-        return {
-            convert(name_kind, name, key): convert(item_kind, item, f"{key}.{name}") for name, item in value.items()
-        }
-    if hint in (int, float):
-        return _convert_number(hint, value, key)
-    if hint is bool:
-        require(isinstance(value, bool), f"{key} must be true or false, not {shown}")
-        return value
-    if hint in (str, Path):
-        require(isinstance(value, str | hint), f"{key} must be text, not {shown}")
-        return Path(value).expanduser() if hint is Path else value
-    kinds_taken = "int, float, bool, str, Path, Literal, a union, or a list, tuple or dict that names its items' type"
-    raise UserError(f"{key} has the type {hint}, which a config cannot hold; use {kinds_taken}")
+    errors = []
+    for meaning in (_map_values(_as_number, value), value):  # 007 is a number, unless the key takes text
+        try:
+            checked = TypeAdapter(hint).validate_json(json.dumps(meaning, default=str), strict=True)
+            return _map_values(lambda item: item.expanduser() if isinstance(item, Path) else item, checked)
+        except ValidationError as error:
+            cause = error.errors()[0]["msg"].replace("Input should", "it must").replace("Field required", "too short")
+            errors.append(f"{key} cannot be {reprlib.repr(meaning)}: {cause}")
+    raise UserError(errors[0])
 
 
 def _convert_section(schema: Any, values: dict, key: str) -> Any:
@@ -160,28 +139,11 @@ def _convert_section(schema: Any, values: dict, key: str) -> Any:
     return schema(**{name: convert(hints[name], value, prefix + name) for name, value in values.items()})
 
 
-def _convert_number(kind: type, value: Any, key: str) -> Any:
-    shown = reprlib.repr(value)
-    try:
-        number = Decimal(value if isinstance(value, str) else shown)
-    except InvalidOperation:
-        raise UserError(f"{key} must be a number, not {shown}") from None
-    require(number.is_finite() and number.adjusted() < 20, f"{key} must be finite and below 1e20, not {shown}")
-    require(kind is float or number == number.to_integral_value(), f"{key} must be a whole number, not {shown}")
-    return kind(number)
-
-
 def plain(value: Any) -> Any:
-    """A config, or a part of one, as values that YAML and checkpoints can hold."""
-    if dataclasses.is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, dict):
-        return {name: plain(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [plain(item) for item in value]
-    if isinstance(value, tuple):
-        return tuple(plain(item) for item in value)
-    return str(value) if isinstance(value, Path) else value
+    """A config, or one key's value, as values that YAML and checkpoints can hold."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = dataclasses.asdict(value)
+    return _map_values(lambda item: str(item) if isinstance(item, Path) else item, value)
 
 
 def flatten(values: dict, prefix: str = "") -> dict[str, Any]:
@@ -352,3 +314,53 @@ def _merged(old: Any, new: Any) -> Any:
     if isinstance(old, dict) and isinstance(new, dict):
         return old | {name: _merged(old.get(name), value) for name, value in new.items()}
     return new
+
+
+# ---- --help and --print-config. The comments come from the dataclasses' source ---------------------------------------
+
+COMMENT_COLUMN = 36
+
+
+def list_keys(schema: type) -> str:
+    keys = ", ".join(key for key, _, _ in leaves(schema))
+    return f"Config keys, which --print-config shows with their values and meanings: {keys}"
+
+
+def describe_config(config: Any) -> str:
+    """YAML that can be passed back as CONFIG. A comment gives a key's meaning, its choices and a changed default."""
+    return "\n".join(_lines(config, indent=""))
+
+
+def _lines(section: Any, indent: str) -> Iterator[str]:
+    comments = _comments(type(section))
+    hints = get_type_hints(type(section))
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        notes = [comments[field.name]] if field.name in comments else []
+        if dataclasses.is_dataclass(value):
+            yield _with_notes(f"{indent}{field.name}:", notes)
+            yield from _lines(value, indent + "  ")
+            continue
+        if get_origin(hints[field.name]) is Literal:
+            notes.append(f"[{' | '.join(map(str, get_args(hints[field.name])))}]")
+        default = default_of(field)
+        if default is not dataclasses.MISSING and value != default:
+            notes.append(f"(default: {_as_yaml(default)})")
+        yield _with_notes(f"{indent}{field.name}: {_as_yaml(value)}", notes)
+
+
+def _comments(schema: type) -> dict[str, str]:
+    """The comment on the line of each field."""
+    sources = [inspect.getsource(cls) for cls in reversed(schema.__mro__) if dataclasses.is_dataclass(cls)]
+    return dict(re.findall(r"^ +(\w+): .*? # (.+)$", "".join(sources), re.MULTILINE))
+
+
+def _as_yaml(value: Any) -> str:
+    has_odd_text = not str(value).isprintable()  # double quotes keep it on one line
+    style = '"' if has_odd_text else None
+    in_a_list = yaml.safe_dump([plain(value)], default_flow_style=True, default_style=style, width=math.inf)
+    return in_a_list.strip()[1:-1]
+
+
+def _with_notes(line: str, notes: list[str]) -> str:
+    return f"{line:{COMMENT_COLUMN}}  # {' '.join(notes)}" if notes else line

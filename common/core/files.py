@@ -1,5 +1,6 @@
 """Files appear whole or not at all."""
 
+import filecmp
 import io
 import itertools
 import os
@@ -43,11 +44,11 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
         file.write(content)
 
 
-def set_aside(path: Path) -> Path:
-    """Rename a.txt to a.original.txt, or to a.original.2.txt and so on if that name is taken by other content."""
-    for number in itertools.count(1):
-        kept = path.with_stem(f"{path.stem}.original" + (f".{number}" if number > 1 else ""))
-        if not kept.exists() or kept.read_bytes() == path.read_bytes():
+def set_aside(path: Path, label: str = "1") -> Path:
+    """Rename a.txt to a.<label>.txt or, if that holds something else, to a.2.txt and so on."""
+    for suffix in itertools.chain([label], itertools.count(2)):
+        kept = path.with_stem(f"{path.stem}.{suffix}")
+        if not kept.exists() or filecmp.cmp(kept, path, shallow=False):
             break
     return path.replace(kept)
 

@@ -1,23 +1,114 @@
-"""Make batches ahead of time in worker processes. A batch is a tensor, or a named tuple or dict of batches."""
+"""Which items come in which order, batches that are made ahead of time, and records that cannot be read.
+
+Randomness is a function of the seed and of progress, so a checkpoint needs no generator state.
+"""
 
 import atexit
+import hashlib
+import math
 import signal
+import sys
 import threading
 import traceback
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
 
-from common.core import signals
-from common.core.cpu import cores
-from common.core.errors import UserError
+from common.core import ranks
+from common.core.device import cores
+from common.core.errors import UserError, printable, require
+from common.core.files import WriteError
 
 T = TypeVar("T")
+OPEN_FILES = 16
+SPLITS = ("train", "val", "test")
+
+
+def seed_from(*keys: int | str) -> int:
+    """Mix the keys into 64 bits. Every key also reaches the low 32, which are all that torch uses on a CPU."""
+    return int.from_bytes(hashlib.blake2b("/".join(map(str, keys)).encode(), digest_size=8).digest(), "little")
+
+
+def random_for(*keys: int | str) -> np.random.Generator:
+    return np.random.default_rng(seed_from(*keys))
+
+
+def item_at(position: int, seed: int, file_sizes: tuple[int, ...]) -> int:
+    """The item at `position` of an endless stream that holds every item once an epoch.
+
+    Items are numbered file by file, and `file_sizes` counts them. An epoch shuffles the files, takes
+    them 16 at a time and shuffles those files' items together, so that few files are in use at once.
+    Pass `(count,)` for a plain shuffle.
+    """
+    epoch, place = divmod(position, sum(file_sizes))
+    groups, starts = _file_groups(seed, epoch, file_sizes)
+    group = int(np.searchsorted(starts, place, side="right")) - 1
+    return int(_shuffled(seed, epoch, groups[group])[place - starts[group]])
+
+
+@lru_cache(maxsize=4)
+def _file_groups(seed: int, epoch: int, file_sizes: tuple[int, ...]) -> tuple[list[tuple[range, ...]], np.ndarray]:
+    ends = np.cumsum(file_sizes)
+    order = random_for(seed, "files", epoch).permutation(len(file_sizes))
+    files = [range(ends[i] - file_sizes[i], ends[i]) for i in order]
+    groups = [tuple(files[i : i + OPEN_FILES]) for i in range(0, len(files), OPEN_FILES)]
+    return groups, np.cumsum([0] + [sum(map(len, group)) for group in groups])
+
+
+@lru_cache(maxsize=4)
+def _shuffled(seed: int, epoch: int, files: Sequence[range]) -> np.ndarray:
+    items = np.concatenate([np.arange(file.start, file.stop) for file in files])
+    return random_for(seed, "items", epoch, files[0].start).permutation(items)
+
+
+def spread_items(first: int, count: int, seed: int, total: int) -> np.ndarray:
+    """Items `first` to `first + count` of another stream that holds each of `total` items once an epoch.
+
+    It steps through them by about 0.618 of their number, so it needs no memory, and any stretch is spread evenly.
+    """
+    parts = []
+    while count:
+        epoch, place = divmod(first, total)
+        taken = min(count, total - place)
+        rng = random_for(seed, "spread", epoch)
+        stride = int(total * rng.uniform(0.61, 0.625))
+        while math.gcd(stride, total) != 1:
+            stride += 1
+        start = (int(rng.integers(total)) + place * stride) % total
+        parts.append((start + np.arange(taken) * stride) % total)
+        first += taken
+        count -= taken
+    return np.concatenate(parts)
+
+
+def evenly_spaced(count: int, limit: int | None) -> list[int]:
+    """At most `limit` of `count` indices, starting with the first."""
+    taken = count if limit is None else min(count, limit)
+    return [i * count // taken for i in range(taken)]
+
+
+def random_subset(items: list, limit: int | None) -> list:
+    """At most `limit` items, in order, and always the same. Even spacing could keep hitting one category."""
+    return [items[i] for i in sorted(random_for("subset").permutation(len(items))[:limit])]
+
+
+def split_of(key: str, tenths: tuple[int, int, int] = (8, 1, 1), salt: str = "split") -> str:
+    """train, val or test, by a hash of an item's name or content. Adding items moves none, and copies stay together."""
+    return str(np.repeat(SPLITS, tenths)[seed_from(salt, key) % 10])
+
+
+# ---- Batches: tensors, or named tuples or dicts of batches -----------------------------------------------------------
+
 _unfinished: weakref.WeakSet[Generator] = weakref.WeakSet()
 
 
@@ -98,7 +189,7 @@ def prefetch(make: Callable[[int], T], indices: Sequence[int], workers: int, dev
             num_workers=min(workers, len(indices) - 1, cores()) if indices else 0,
             pin_memory=device.type == "cuda",
         )
-        with signals.children_ignore_stop_signals():
+        with ranks.children_ignore_stop_signals():
             iterator = iter(loader)
         try:
             for number in range(1, len(indices) + 1):
@@ -123,6 +214,106 @@ def prefetch(make: Callable[[int], T], indices: Sequence[int], workers: int, dev
 def until_stopped(items: Iterator[T]) -> Iterator[T]:
     """Cut a long loop short when a stop signal arrives. The caller must then discard its result."""
     for item in items:
-        if signals.received:
+        if ranks.signals_received:
             return
         yield item
+
+
+# ---- Bad records. Each that is skipped is named, and only so many may be ---------------------------------------------
+
+STAND_INS = 20  # that are tried; if all of them fail too, the data is gone
+FREE_DELETIONS = 10  # more look like an accident
+
+
+class Fault(NamedTuple):
+    record: int
+    cause: str
+    is_deleted: bool  # from a folder that is still there
+
+
+class Patched(NamedTuple):
+    batch: Any
+    faults: list[Fault]  # of the records that others stand in for
+
+
+_faults: ContextVar[list[Fault] | None] = ContextVar("faults", default=None)
+
+
+def _fault(record: int, error: UserError) -> Fault:
+    root: BaseException = error
+    while root.__cause__:
+        root = root.__cause__
+    missing = root.filename if isinstance(root, FileNotFoundError) else None
+    return Fault(record, str(error), is_deleted=missing is not None and Path(missing).parent.is_dir())
+
+
+def read_or_replace(read: Callable[[int], T], record: int, count: int) -> T:
+    """`read(record)`. If that fails within `with_stand_ins`, another of the `count` records is read in its place."""
+    try:
+        return read(record)
+    except UserError as error:
+        faults = _faults.get()
+        if faults is None:
+            raise
+        for other in random_for("stand-in", record).integers(count, size=STAND_INS).tolist():
+            with suppress(UserError):
+                result = read(other)
+                faults.append(_fault(record, error))
+                return result
+        raise
+
+
+def with_stand_ins(make_batch: Callable[[int], Any], it: int) -> Patched:
+    faults: list[Fault] = []
+    before = _faults.set(faults)
+    try:
+        return Patched(make_batch(it), faults)
+    finally:
+        _faults.reset(before)
+
+
+class Allowance:
+    """For up to `limit` different records. Deleting a file is how a user leaves it out, so a few such are free."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.damaged: set[int] = set()
+        self.deleted: set[int] = set()
+        self.named: set[str] = set()
+
+    def admit(self, fault: Fault, quiet: bool = False) -> None:
+        (self.deleted if fault.is_deleted else self.damaged).add(fault.record)
+        count = len(self.damaged) + max(len(self.deleted) - FREE_DELETIONS, 0)
+        advice = f"To skip such records, raise training.max_bad_records from {self.limit}"
+        require(count <= self.limit, f"{fault.cause}. {advice}")
+        if fault.cause not in self.named and not quiet:
+            self.named.add(fault.cause)
+            tqdm.write(f"warning: skipping {printable(fault.cause)}", file=sys.stderr)
+
+    @contextmanager
+    def skipping(self, record: int) -> Iterator[None]:
+        """Leave the block if it cannot read `record`."""
+        try:
+            yield
+        except WriteError:
+            raise
+        except UserError as error:
+            self.admit(_fault(record, error))
+
+
+def _read_or_fault(read: Callable[[int], T], record: int) -> T | Fault:
+    try:
+        return read(record)
+    except UserError as error:
+        return _fault(record, error)
+
+
+def readable(read: Callable[[int], T], records: Sequence[int], limit: int, workers: int = 0) -> Iterator[T]:
+    """`read(record)` for each record, on the CPU, without those that an `Allowance` of `limit` skips."""
+    allowance = Allowance(limit)
+    outcomes: Iterator[Any] = prefetch(partial(_read_or_fault, read), records, workers, torch.device("cpu"))
+    for outcome in outcomes:
+        if isinstance(outcome, Fault):
+            allowance.admit(outcome)
+        else:
+            yield outcome

@@ -1,12 +1,16 @@
-"""Who does what among the ranks, and sums across them. Everything here also works in a single process.
+"""What the ranks do together: sharing work, sums, messages and stopping. All of it works in a single process too.
 
 Values travel as CPU tensors, so none of this waits for a GPU.
 """
 
 import inspect
 import math
+import os
+import signal
 import sys
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -41,6 +45,28 @@ def say(text: str) -> None:
 def warn(text: str) -> None:
     if rank() == 0:
         tqdm.write(f"warning: {printable(text)}", file=sys.stderr)
+
+
+SECONDS_A_LINE = 10  # in a log file
+
+
+def progress(items: Iterable[T], title: str, total: int | None = None) -> Iterator[T]:
+    """The items, with a bar on a terminal, or else plain lines. Only rank 0 speaks, and not in a short loop."""
+    title = printable(title)
+    total = len(items) if isinstance(items, Sized) else total
+    if rank() > 0 or not total:
+        yield from items
+    elif sys.stderr.isatty():
+        yield from tqdm(items, title, total, leave=False, dynamic_ncols=True, delay=1)
+    else:
+        began = said = time.monotonic()
+        for done, item in enumerate(items, 1):
+            yield item
+            now = time.monotonic()
+            if now >= said + SECONDS_A_LINE:
+                said = now
+                left = (now - began) / done * (total - done)
+                print(f"{title}  {done}/{total}  {tqdm.format_interval(left)} left", flush=True)
 
 
 def my_slots(batch_size: int) -> range:
@@ -107,3 +133,49 @@ def on_first_rank(work: Callable[[], T]) -> T:
     if isinstance(outcome[0], UserError):
         raise outcome[0]
     return outcome[0]
+
+
+# ---- SIGTERM, SIGINT and SIGUSR1 ask a run to stop; the script decides when ------------------------------------------
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+signals_received: set[int] = set()  # on this rank, or heard of from another
+
+
+def catch_stop_signals() -> None:
+    """A second Ctrl-C leaves at once. Launchers repeat signals, so one that comes soon, or under torchrun, does not."""
+    interrupted = math.inf
+
+    def note(number: int, _: object) -> None:
+        nonlocal interrupted
+        if number == signal.SIGINT and "RANK" not in os.environ:
+            if time.monotonic() > interrupted + 2:
+                raise KeyboardInterrupt
+            if not signals_received and os.isatty(2):
+                os.write(2, b"\nstopping once this step is saved; a later Ctrl-C leaves without saving\n")
+            interrupted = min(interrupted, time.monotonic())
+        signals_received.add(number)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, note)
+
+
+def stop_requested() -> bool:
+    """Whether any rank had been signalled when it asked. All ranks must ask together, and get one answer."""
+    stop = any_rank(bool(signals_received))
+    if stop:
+        signals_received.add(signal.SIGTERM)
+    return stop
+
+
+@contextmanager
+def children_ignore_stop_signals() -> Iterator[None]:
+    """Processes started in this block never see a stop signal.
+
+    torchrun and Slurm signal every process of a job, and a loader worker's death would end the script
+    before it has saved. A signal mask, unlike a handler, is inherited and survives torch's worker set-up.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -13,10 +13,10 @@ from tqdm import tqdm
 from common.core.cache import Cache
 from common.core.errors import UserError, printable, require
 from common.core.files import WriteError, file_name
-from common.core.order import evenly_spaced, seed_from
+from common.core.loader import SPLITS, evenly_spaced, seed_from, split_of
 from common.core.ranks import my_share, warn
 from common.data.posed_capture import CACHED_BYTES, PosedCapture
-from common.data.prepared import SPLITS, find_files, split_of
+from common.data.prepared import find_files
 from common.formats.capture import SUFFIXES, largest
 from common.formats.posed_photos import SOURCE, is_capture, read_capture
 

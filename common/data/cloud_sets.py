@@ -15,10 +15,10 @@ from torch import Tensor
 from common.core import ranks
 from common.core.errors import UserError, reading, require
 from common.core.files import npy_bytes
-from common.core.order import random_for
+from common.core.loader import SPLITS, random_for, split_of
 from common.data import demo_shapes
-from common.data.prepared import SPLITS, Recipe, data_folder, digest_of, digest_of_code, find_data, prepare, split_of
-from common.formats import clouds, gltf, meshes, polygons
+from common.data.prepared import Recipe, data_folder, digest_of, digest_of_code, find_data, prepare
+from common.formats import clouds, gltf, meshes
 from common.formats.assets import Assets
 from common.geometry import surfaces
 from common.geometry.primitives import Primitives
@@ -137,7 +137,7 @@ def folder_clouds(path: str | None, cache_dir: str, categories: Sequence[str]) -
     labels = {source: label for source, label in labels.items() if label[0] in chosen}
     named = {split for _, split in labels.values()}
     cache = Path(cache_dir).expanduser().resolve()
-    settings = f"points {MESH_POINTS} {digest_of_code(clouds, meshes, gltf, polygons, surfaces)}"
+    settings = f"points {MESH_POINTS} {digest_of_code(clouds, meshes, gltf, surfaces)}"
     ready = prepare(Recipe(cache, settings, partial(_convert, cache)), root, list(labels))
     found: dict[str, list[Cloud]] = {split: [] for split in SPLITS}
     for source, (digest, file, *_) in sorted(ready.items(), key=lambda item: item[1]):

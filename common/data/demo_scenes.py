@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from common.core.order import random_for
+from common.core.loader import random_for
 from common.formats.capture import Capture, Photo
 from common.formats.scenes import Scene, Scenes
 from common.geometry.cameras import look_at

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.core.order import random_for
+from common.core.loader import random_for
 from common.geometry.primitives import LONGEST_SIDE
 
 FAMILIES = ("chair", "table", "lamp", "sofa")

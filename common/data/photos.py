@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from common.core.cpu import memory, ranks_on_node
+from common.core.device import memory, ranks_on_node
 from common.core.errors import UserError, reading, require
 from common.core.ranks import warn
 from common.formats.capture import NO_PIXELS, Photo, reading_photo

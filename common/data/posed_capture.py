@@ -8,7 +8,7 @@ import numpy as np
 
 from common.core.cache import Cache
 from common.core.errors import require
-from common.core.order import evenly_spaced
+from common.core.loader import evenly_spaced
 from common.data.depth_ranges import LEAST_POINTS, disparity_range, match_points
 from common.data.photos import Photos
 from common.data.posed_views import Camera, View, as_pinhole

@@ -21,16 +21,13 @@ import torch
 from tqdm import tqdm
 
 from common.core import ranks
-from common.core.cpu import cores, ranks_on_node
+from common.core.device import cores, ranks_on_node
 from common.core.errors import UserError, printable, reading, require
 from common.core.files import npy_bytes, write_atomically
 from common.core.loader import prefetch
-from common.core.order import seed_from
 from common.formats.assets import Assets
 
 # ---- Files and splits ------------------------------------------------------------------------------------------------
-
-SPLITS = ("train", "val", "test")
 
 
 def find_files(root: Path, suffixes: Collection[str]) -> list[Path]:
@@ -54,7 +51,7 @@ def _is_our_output(path: Path, root: Path, has: Callable[[Path], bool]) -> bool:
         return bool(is_named_so) and any(map(has, signs))
     if folder.name == "export" and folder != root:
         return bool(re.fullmatch(r"\d+_.*_(fitted|reconstructed)\.glb", path.name))
-    return bool(re.fullmatch(r"model(_\w+)?\.pt|time\.npy", path.name)) and has(folder / ".lock")
+    return bool(re.fullmatch(r"model(_[\w.]+)?\.pt|time\.npy", path.name)) and has(folder / ".lock")
 
 
 def find_data(root: Path, suffixes: Collection[str]) -> list[Path]:
@@ -69,11 +66,6 @@ def find_data(root: Path, suffixes: Collection[str]) -> list[Path]:
 
 def _raise(error: OSError) -> None:
     raise error
-
-
-def split_of(digest: str) -> str:
-    """train, val or test, with odds of 8:1:1, from a hash of an item's content. Copies of an item stay together."""
-    return {8: "val", 9: "test"}.get(seed_from("split", digest) % 10, "train")
 
 
 def check_splits(splits: Mapping[str, Sized], noun: str, path: str | None, needed: str | None) -> None:

@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.core.order import random_for
-from common.geometry.mesh_distance import MeshDistance
+from common.core.loader import random_for
 from common.geometry.primitives import CHANNELS, LONGEST_SIDE, NODES, PrimitiveField, Primitives, node_positions
-from common.geometry.surfaces import Mesh, areas
+from common.geometry.surfaces import Mesh, MeshDistance, areas
 
 
 def place_cubes(surface: np.ndarray, count: int) -> Tensor:

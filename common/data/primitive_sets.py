@@ -10,38 +10,26 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from common.core import colours, ranks
-from common.core.bad_records import read_or_replace
+from common.core import ranks
 from common.core.errors import UserError, reading, require
-from common.core.order import random_for
+from common.core.loader import SPLITS, random_for, read_or_replace, split_of
 from common.data import demo_shapes, primitive_fitting
-from common.data.prepared import (
-    SPLITS,
-    Prepared,
-    Recipe,
-    data_folder,
-    digest_of,
-    digest_of_code,
-    find_data,
-    prepare,
-    split_of,
-)
+from common.data.prepared import Prepared, Recipe, data_folder, digest_of, digest_of_code, find_data, prepare
 from common.data.primitive_fitting import place_cubes, sample_nodes
-from common.formats import gltf, meshes, polygons, primx
+from common.formats import gltf, meshes, primx
 from common.formats.primx import IN_PLACE, map_primitives, read_cubes
-from common.geometry import mesh_distance, primitives, surfaces, voxels
+from common.geometry import primitives, surfaces, voxels
 from common.geometry.primitives import Primitives
 
 # ---- Fits: a file in PrimX's layout for each mesh, named by a hash of the mesh's files and the settings --------------
 
 # An edit to the fitting code gives new fits by itself. To keep the old ones, set FIT_CODE to `fitting_code()`.
 FIT_VERSION = 2
-FIT_CODE = "efe48a6cd31f94d6f1ba4e88e0b87c71"  # the code that makes the fits of this version
+FIT_CODE = "1b91b4946aa4060dc6fd467a3971cc1a"  # the code that makes the fits of this version
 
 
 def fitting_code() -> str:
-    readers = meshes, gltf, polygons, colours
-    return digest_of_code(*readers, surfaces, mesh_distance, voxels, primitives, primitive_fitting)
+    return digest_of_code(meshes, gltf, surfaces, voxels, primitives, primitive_fitting)
 
 
 def _fit_file(

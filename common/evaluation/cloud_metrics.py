@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from common.core import ranks
-from common.core.loader import until_stopped
-from common.core.order import random_for
-from common.core.progress import progress
+from common.core.loader import random_for, until_stopped
+from common.core.ranks import progress
 from common.data.cloud_sets import Cloud, fixed_points
 
 Distance = Callable[[Tensor, Tensor], Tensor]  # a cloud [P, 3] and clouds [M, Q, 3] give [M]

@@ -1,9 +1,12 @@
 """What an evaluation keeps under eval/: its means and how they came about, a row for each item, and pictures."""
 
+import csv
 import hashlib
+import io
 import itertools
 import json
 import math
+import re
 import shutil
 import sys
 import uuid
@@ -18,9 +21,8 @@ from common.core import ranks
 from common.core.config import flatten, is_free, is_scored, leaves, plain
 from common.core.errors import UserError, printable, reading
 from common.core.files import WriteError, file_name, write_atomically
-from common.evaluation.lpips import LPIPS
+from common.evaluation.metrics import LPIPS
 from common.evaluation.pictures import save_picture, to_pillow
-from common.evaluation.spreadsheets import write_csv
 
 SUMMARY = "scores.json"
 ROWS = "items.csv"
@@ -179,3 +181,33 @@ def keep(card: Scorecard, scores: dict[str, float], about: Evaluation, folder: P
         ranks.say(f"wrote {printable(str(place))}")
     except (WriteError, OSError) as error:  # somebody else's run can still be scored
         ranks.warn(f"the results are not kept ({error}); to keep them, use --checkpoint and another --outdir")
+
+
+# ---- CSV files in which a name stays text when a spreadsheet opens them ----------------------------------------------
+
+NOT_PLAIN = re.compile(r"\s*(['=+@-].*|[\d\s.,:/e+%$-]+|true|false)", re.IGNORECASE)  # a formula, number or date
+
+
+def _as_text(cell: Any) -> Any:
+    if not isinstance(cell, str):
+        return cell
+    text = printable(cell)
+    return "'" + text if NOT_PLAIN.fullmatch(text) else text
+
+
+def write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> None:
+    """Text is quoted, and gets an apostrophe in front if it could be taken for something else."""
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_as_text, columns))
+    writer.writerows([_as_text(row.get(column, "")) for column in columns] for row in rows)
+    write_atomically(path, buffer.getvalue().encode())
+
+
+def read_csv(path: Path) -> list[dict[str, str]]:
+    """The inverse, with numbers left as text, and without the empty cells."""
+    with reading(path), open(path, newline="", encoding="utf-8-sig") as file:
+        return [
+            {column: cell.removeprefix("'") for column, cell in row.items() if cell} for row in csv.DictReader(file)
+        ]

@@ -27,21 +27,15 @@ def read_clevr_tr(root: Path, split: str, kubric_basis: bool = True) -> Scenes:
     return Scenes(partial(_read_scene, paths, kubric_basis), (len(paths),), files)
 
 
-def _rotations(quaternions: np.ndarray) -> np.ndarray:
-    """[V, 4] quaternions (w, x, y, z) as [V, 3, 3] matrices."""
-    lengths = np.linalg.norm(quaternions, axis=1, keepdims=True)
-    require((lengths > 0).all(), "a quaternion is zero or not finite")
-    unit = quaternions / lengths
-    cross = np.cross(np.eye(3), unit[:, None, 1:])
-    return np.eye(3) + 2 * unit[:, 0, None, None] * cross + 2 * cross @ cross
-
-
 def _read_scene(paths: list[Path], kubric_basis: bool, index: int) -> Scene:
+    from scipy.spatial.transform import Rotation
+
     path = paths[index]
     sign = 1 if kubric_basis else -1
     with reading(path):
         camera = json.loads(path.read_bytes())["camera"]
-        rotations = np.diag([sign, -sign, -1]) @ _rotations(np.array(camera["quaternions"], float)).swapaxes(1, 2)
+        to_world = Rotation.from_quat(camera["quaternions"], scalar_first=True).as_matrix()
+        rotations = np.diag([sign, -sign, -1]) @ to_world.swapaxes(1, 2)
         poses = np.concatenate([rotations, -rotations @ np.array(camera["positions"], float)[..., None]], -1)
     images = [path.parents[1] / "imgs" / f"img_{path.stem}_{view}.png" for view in range(len(poses))]
     with reading(images[0]), open_image(images[0]) as first:

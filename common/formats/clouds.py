@@ -10,7 +10,7 @@ import numpy as np
 
 from common.core.errors import reading, require
 from common.core.files import npy_bytes, write_atomically
-from common.core.order import random_for
+from common.core.loader import random_for
 from common.formats import meshes
 from common.formats.meshes import ply_counts
 from common.geometry.surfaces import sample_surface

@@ -190,11 +190,12 @@ def _intrinsics(lens: Lens) -> tuple[list[float], list[float]]:
 
 
 def _camera_to_world(pose: Pose) -> np.ndarray:
-    import pycolmap
+    from scipy.spatial.transform import Rotation
 
-    w, x, y, z, *translation = pose.world_to_camera
-    require(0.9 < np.linalg.norm([w, x, y, z]) < 1.1, f"the rotation of {pose.name} is not a unit quaternion")
-    return pycolmap.Rigid3d(pycolmap.Rotation3d(np.array([x, y, z, w])), np.array(translation)).inverse().matrix()
+    quaternion, translation = np.split(np.array(pose.world_to_camera), [4])
+    require(0.9 < np.linalg.norm(quaternion) < 1.1, f"the rotation of {pose.name} is not a unit quaternion")
+    to_world = Rotation.from_quat(quaternion, scalar_first=True).as_matrix().T
+    return np.c_[to_world, -to_world @ translation]
 
 
 def read_colmap(root: Path, model_path: str | None = None) -> Capture:

@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from common.core.colours import srgb_to_linear
 from common.core.errors import require
 from common.formats.assets import Assets
 from common.formats.images import as_rgb, open_image
-from common.geometry.surfaces import COLOUR, MATERIAL, PLAIN, Mesh
+from common.geometry.surfaces import COLOUR, MATERIAL, PLAIN, Mesh, srgb_to_linear
 
 COMPONENTS = {5120: "i1", 5121: "u1", 5122: "<i2", 5123: "<u2", 5125: "<u4", 5126: "<f4"}
 WIDTHS = {"SCALAR": 1, "VEC2": 2, "VEC3": 3, "VEC4": 4, "MAT4": 16}

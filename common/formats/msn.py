@@ -1,9 +1,14 @@
-"""MultiShapeNet 2.3.3 and 2.8.0 (MSN-Hard), as TensorFlow Datasets stores them."""
+"""MultiShapeNet 2.3.3 and 2.8.0 (MSN-Hard), as TensorFlow Datasets stores them.
+
+A TFRecord is its length (8 bytes), that length's CRC (4), the data, and the data's CRC (4). The `tfrecord`
+package supplies the CRC and the protocol buffer; its own iterator can neither seek nor see damage.
+"""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate, count, islice, takewhile
 from pathlib import Path
 from typing import Any
@@ -24,8 +29,6 @@ PLAIN_PNG = re.compile(rb"\x89PNG.{8}IHDR(\0\0[\0-\x0f].){2}\x08\x02", re.DOTALL
 
 
 def read_msn(root: Path, split: str) -> Scenes:
-    from common.formats import tfrecords
-
     folder = _shard_folder(root)
     shards = [match for path in sorted(folder.iterdir()) if (match := SHARD.fullmatch(path.name))]
     shards = [match for match in shards if match[2] == split]
@@ -43,8 +46,8 @@ def read_msn(root: Path, split: str) -> Scenes:
     else:
         if len(paths) > 16:
             warn(f"{folder} has no dataset_info.json, so the records of {len(paths)} shards must be counted first")
-        sizes = tuple(len(tfrecords.record_offsets(path)) for path in paths)
-    files = [f"{path.name} {tfrecords.first_checksum(path)}" for path, size in zip(paths, sizes, strict=True) if size]
+        sizes = tuple(len(record_offsets(path)) for path in paths)
+    files = [f"{path.name} {first_checksum(path)}" for path, size in zip(paths, sizes, strict=True) if size]
     order = np.fromiter(tfds_order(sizes), np.int32)
     return Scenes(partial(_read_scene, paths, sizes), sizes, files, order)
 
@@ -92,8 +95,6 @@ def _decode(file: bytes) -> np.ndarray:
 
 
 def _read_scene(paths: list[Path], sizes: tuple[int, ...], index: int) -> Scene:
-    from common.formats.tfrecords import read_features
-
     shard, record = locate(index, sizes)
     features = read_features(paths[shard], record, sizes[shard])
     place = f"{paths[shard]}: record {record}"
@@ -113,3 +114,58 @@ def _read_scene(paths: list[Path], sizes: tuple[int, ...], index: int) -> Scene:
         name = b"".join(features["scene_name"].bytes_list.value).decode(errors="replace") or str(index)
         poses = np.concatenate([floats("extrinsics/R", 3, 3), floats("extrinsics/t", 3, 1)], -1)
         return Scene(name, image, poses, floats("intrinsics/K", 3, 3))
+
+
+# ---- Random access to TFRecord files ---------------------------------------------------------------------------------
+
+MAX_RECORD_BYTES = 256 * 2**20
+MEND = "download the file again, or delete it"
+
+
+def _checksum(data: bytes) -> bytes:
+    from tfrecord import TFRecordWriter
+
+    return TFRecordWriter.masked_crc(data)
+
+
+def _length(header: bytes) -> int:
+    require(len(header) == 12, f"the file is cut short; {MEND}")
+    require(_checksum(header[:8]) == header[8:], f"its length is corrupt; {MEND}")
+    length = int.from_bytes(header[:8], "little")
+    require(length <= MAX_RECORD_BYTES, f"{length:,} bytes is past the limit of {MAX_RECORD_BYTES >> 20} MiB a record")
+    return length
+
+
+@cache
+def record_offsets(path: Path) -> np.ndarray:
+    """Where each record starts, found by hopping from header to header. That is 8 bytes a record to keep."""
+    offsets = [0]
+    with reading(path), open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        while offsets[-1] < size:
+            with reading(f"record {len(offsets) - 1}"):
+                offsets.append(offsets[-1] + 16 + _length(os.pread(file.fileno(), 12, offsets[-1])))
+                require(offsets[-1] <= size, f"the file is cut short; {MEND}")
+    return np.array(offsets[:-1], dtype=np.int64)
+
+
+def first_checksum(path: Path) -> str:
+    """The stored CRC of the first record: a cheap hash of the file's content."""
+    with reading(f"{path}: record 0"), open(path, "rb", buffering=0) as file:
+        return os.pread(file.fileno(), 4, 12 + _length(file.read(12))).hex()
+
+
+def read_features(path: Path, record: int, records_in_file: int) -> Any:
+    """The feature map of one tf.Example."""
+    from tfrecord import example_pb2
+
+    offsets = record_offsets(path)
+    require(
+        len(offsets) == records_in_file,
+        f"{path}: ends at record {len(offsets)}, but should have {records_in_file} records; {MEND}",
+    )
+    with reading(f"{path}: record {record}"), open(path, "rb") as file:
+        file.seek(offsets[record])
+        data = file.read(_length(file.read(12)))
+        require(_checksum(data) == file.read(4), f"its data is corrupt; {MEND}")
+        return example_pb2.Example.FromString(data).features.feature

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from common.core.errors import reading, require
-from common.core.order import seed_from
+from common.core.loader import split_of
 from common.core.ranks import warn
 from common.formats.images import open_image, read_rgb
 from common.formats.scenes import Scene, Scenes
@@ -28,7 +28,7 @@ def read_nmr(root: Path, split: str) -> Scenes:
                 names = (folder / f"softras_{split}.lst").read_text("utf-8-sig").split()
         else:
             names = sorted(path.parent.name for path in folder.glob("*/cameras.npz"))
-            names = [name for name in names if _split_by_name(name) == split]
+            names = [name for name in names if split_of(name, (7, 1, 2), salt="nmr") == split]
             unlisted += 1
         objects += [folder / name for name in dict.fromkeys(names) if name in present]
         missing += len(set(names) - present)
@@ -49,10 +49,6 @@ def _read_case(scenes: Scenes, index: int) -> Scene:
     scene = scenes.read(number)
     require(len(scene.world_to_camera) == VIEWS, f"data.every_input needs {VIEWS} views, unlike {scene.name}")
     return scene._replace(eval_views=[(first + view) % VIEWS for view in range(VIEWS)])
-
-
-def _split_by_name(name: str) -> str:
-    return (["train"] * 7 + ["val"] + ["test"] * 2)[seed_from("nmr", name) % 10]
 
 
 def _read_scene(objects: list[Path], index: int) -> Scene:

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from common.core.errors import reading, require
-from common.core.order import OPEN_FILES
+from common.core.loader import OPEN_FILES
 from common.core.ranks import warn
 from common.formats.images import decode_image, open_image
 from common.formats.scenes import Scene, Scenes

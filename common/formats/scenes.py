@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from common.core.errors import UserError, reading, require
-from common.core.order import evenly_spaced
+from common.core.loader import evenly_spaced
 from common.geometry.cameras import Cameras
 
 IDENTITY = np.eye(3)

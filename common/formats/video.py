@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from common.core.errors import reading, require
-from common.core.progress import progress
+from common.core.ranks import progress
 
 GLANCE = 32  # pixels a side of the pictures that tell motion
 DETAIL = 480  # pixels a side of those that tell sharpness

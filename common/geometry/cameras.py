@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.core.constants import constant
+from common.core.device import constant
 
 
 class Cameras(NamedTuple):

@@ -5,7 +5,7 @@ Poses are camera-to-world matrices [..., 3, 4] with OpenCV's axes.
 
 import numpy as np
 
-from common.core.order import evenly_spaced
+from common.core.loader import evenly_spaced
 
 SAME_WAY = np.cos(np.radians(45))  # cameras whose axes are closer than this face the same way
 TURN = 1 / 3  # a turn by this share of the field of view counts as much as a move by one spacing

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.core.constants import constant
+from common.core.device import constant
 from common.geometry.warping import warp
 
 NOISE = 2e-4  # the squared colour distance below which photos cannot be told apart

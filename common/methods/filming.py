@@ -8,8 +8,8 @@ from common.core.errors import require
 from common.core.ranks import warn
 from common.data.photos import Views
 from common.evaluation.films import FRAMES_A_SECOND
-from common.formats.camera_path import out_of_viewer, read_path
 from common.formats.capture import Photo
+from common.formats.transforms_json import out_of_viewer, read_path
 from common.geometry import tours
 from common.methods.spaces import Space, film_views, without_strays
 

@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.core.errors import require
-from common.core.order import evenly_spaced
-from common.core.progress import progress
+from common.core.loader import evenly_spaced
+from common.core.ranks import progress
 from common.data.photos import Views
-from common.geometry.specks import without_specks
+from common.geometry.surfaces import without_specks
 from common.geometry.voxels import dilate, flat_index
 from common.methods.spaces import Space, without_strays
 

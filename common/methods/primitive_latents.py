@@ -13,16 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.core import ranks, signals
+from common.core import ranks
 from common.core.checkpoint import check_format, load_state, read_torch_file
 from common.core.config import convert, flatten
 from common.core.errors import UserError, reading, require
-from common.core.order import random_for, random_subset
+from common.core.loader import random_for, random_subset
 from common.data.cloud_sets import Cloud, built_in_embedding, chosen_categories, folder_labels
 from common.data.prepared import digest_of, fill_cache, load_array
 from common.data.primitive_fitting import fit_mesh
 from common.data.primitive_sets import Shape, built_in_shapes, folder_shapes
-from common.evaluation.primitive_meshing import export_glb, extract_surface
+from common.evaluation.meshing import export_glb, extract_surface
 from common.formats import meshes, primx
 from common.formats.clouds import embedding_beside
 from common.geometry.primitives import Primitives
@@ -83,7 +83,7 @@ def resolution_for(primitives: Primitives) -> int:
 
 def surface_points(primitives: Primitives, count: int) -> np.ndarray:
     """[count, 3], spread evenly over the surface. If there is none, the cubes' centres stand in for it."""
-    if signals.received:  # the result will be discarded, and samples that were cut short are the slowest to mesh
+    if ranks.signals_received:  # the result will be discarded, and samples that were cut short are the slowest to mesh
         return np.zeros((count, 3), np.float32)
     vertices, faces, _ = extract_surface(primitives, resolution_for(primitives))
     if not len(faces):

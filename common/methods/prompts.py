@@ -15,12 +15,12 @@ from torch import Tensor
 
 from common.core import ranks
 from common.core.errors import UserError, reading, require
-from common.core.order import random_for
+from common.core.loader import random_for
 from common.data import demo_shapes
 from common.data.cloud_sets import Cloud, draw_points
 from common.data.prepared import digest_of, fill_cache, load_array
-from common.evaluation import pictures, primitive_pictures
-from common.evaluation.cloud_pictures import draw_cloud
+from common.evaluation import pictures
+from common.evaluation.shape_pictures import draw_cloud, render_colour
 from common.formats import capture, meshes
 from common.formats.images import as_rgb, on_white, open_image
 from common.methods.encoders import Encoder
@@ -60,7 +60,7 @@ def render(cloud: Cloud, view: int, up: str) -> Image.Image:
     elevation = rng.uniform(*ELEVATIONS)
     towards = math.cos(azimuth) * math.cos(elevation), math.sin(elevation), math.sin(azimuth) * math.cos(elevation)
     if cloud.primitives:
-        return pictures.to_pillow(primitive_pictures.render_colour(cloud.primitives(), RENDER_SIDE, towards, up))
+        return pictures.to_pillow(render_colour(cloud.primitives(), RENDER_SIDE, towards, up))
     return pictures.to_pillow(draw_cloud(draw_points(cloud, 2048, rng)[0], 2 * RENDER_SIDE, up, towards))
 
 

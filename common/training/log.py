@@ -12,12 +12,19 @@ from PIL.Image import Image
 from torch import nn
 from tqdm import tqdm
 
-from common.core import signals
+from common.core import ranks
 from common.core.config import plain
 from common.core.errors import UserError, first_line
 from common.core.files import set_aside, write_atomically
-from common.core.ranks import mean_across_ranks, on_first_rank, rank, say, warn, world_size
-from common.core.signals import children_ignore_stop_signals
+from common.core.ranks import (
+    children_ignore_stop_signals,
+    mean_across_ranks,
+    on_first_rank,
+    rank,
+    say,
+    warn,
+    world_size,
+)
 from common.evaluation.pictures import save_picture
 from common.training.run import Run
 
@@ -45,16 +52,18 @@ def format_scores(scores: dict[str, float]) -> str:
     return "  ".join(f"{key} {value:.4g}" for key, value in scores.items())
 
 
-def _our_row(line: bytes) -> dict[str, Any] | None:
-    """None for a line that somebody else wrote. One of ours that a kill or a full disk cut short lies in the future."""
-    start = b'{"it": '
-    if not start.startswith(line.rstrip()[: len(start)]):
-        return None
-    try:
+def parse_row(line: bytes) -> dict[str, Any] | None:
+    """A line of metrics.jsonl. None for one that another program wrote, or that a kill or a full disk cut short."""
+    with suppress(ValueError, TypeError):
         row = json.loads(line)
-    except ValueError:
-        return {"it": math.inf}
-    return row if {"t", "split"} <= row.keys() else None
+        if {"it", "t", "split"} <= dict(row).keys():
+            return row
+    return None
+
+
+def _is_cut_short(line: bytes) -> bool:
+    start = b'{"it": '
+    return start.startswith(line.rstrip()[: len(start)]) and not line.rstrip().endswith(b"}")
 
 
 class Log:
@@ -74,15 +83,16 @@ class Log:
     def _rewind(self) -> tuple[list[str], bool]:
         lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
         if lines and not self.run.resumed:  # another program's, or of a run whose checkpoints are gone
-            say(f"{self.path} is kept as {set_aside(self.path).name}")
+            say(f"{self.path} is kept as {set_aside(self.path, 'original').name}")
             return [], False
         kept = []
         splits = []  # that have a row for the checkpoint's step
         for line in lines:
-            row = _our_row(line)
-            if row is None or row["it"] <= self.start:
+            row = parse_row(line)
+            is_lost = row["it"] > self.start if row else _is_cut_short(line)
+            if not is_lost:
                 kept.append(line.rstrip() + b"\n")
-            if row is not None and row["it"] == self.start:
+            if row and row["it"] == self.start:
                 splits.append(row["split"])
         if kept != lines:
             write_atomically(self.path, b"".join(kept))
@@ -110,7 +120,8 @@ class Log:
         self._bar.update()
         if self._title:
             metric = self.run.metric
-            self._title.step(subtitle=f"{metric}={self.run.best[metric]:.4g}" if metric in self.run.best else None)
+            best = self.run.best.scores
+            self._title.step(subtitle=f"{metric}={best[metric]:.4g}" if metric in best else None)
 
     def training(self, epoch: float, lr: float) -> None:
         """Report the mean of the steps since the last report, over all ranks."""
@@ -146,7 +157,7 @@ class Log:
 
     def close(self) -> None:
         self._bar.close()
-        is_done = self.run.it == self.end and not signals.received  # else the last evaluation may be missing
+        is_done = self.run.it == self.end and not ranks.signals_received  # else the last evaluation may be missing
         if self._wandb:
             self._wandb.finish()
         if is_done:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from common.core.order import seed_from
+from common.core.loader import seed_from
 from common.core.ranks import warn
 
 Contents = Mapping[str, Sequence[str]]  # for each item, descriptions of what it holds; it is the same if any one is

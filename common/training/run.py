@@ -1,4 +1,4 @@
-"""A run's folder and its checkpoints: the latest, the best and the backups.
+"""A run's folder, its checkpoints (the latest, the best and the backups) and its batches.
 
 Every rank calls; only rank 0 touches files.
 """
@@ -11,14 +11,16 @@ import re
 import shutil
 import sys
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
 import yaml
 
+from common.core import ranks
 from common.core.checkpoint import (
     FORMAT_VERSION,
     check_format,
@@ -27,11 +29,11 @@ from common.core.checkpoint import (
     read_torch_file,
     write_torch_file,
 )
-from common.core.config import differences, plain
-from common.core.errors import UserError, printable, require
+from common.core.config import differences, flatten, is_scored, leaves, plain
+from common.core.errors import UserError, first_line, printable, require
 from common.core.files import set_aside, write_atomically, writing_atomically
+from common.core.loader import Allowance, Fault, prefetch, with_stand_ins
 from common.core.ranks import on_first_rank, rank, say, warn
-from common.training.best import MAIN, Contest, Result, read_results, scored_keys, side_name
 from common.training.provenance import (
     Contents,
     count_changed,
@@ -85,7 +87,7 @@ def latest_checkpoint(folder: Path) -> dict[str, Any] | None:
     """The checkpoint to resume from, or None for a new run. A run that has lost it is never restarted."""
     path = folder / "model.pt"
     saved = {int(file.stem[6:]): file for file in folder.glob("model_*.pt") if file.stem[6:].isdecimal()}
-    spare = saved[max(saved)] if saved else folder / "model_best.pt"
+    spare = saved[max(saved)] if saved else folder / BEST
     if not path.exists() and not spare.exists():
         return None
     try:
@@ -121,11 +123,35 @@ def check_same_run(checkpoint: dict[str, Any], folder: Path, script: str, config
 # ---- Checkpoints -----------------------------------------------------------------------------------------------------
 
 HEADER = b"# The resolved config of this run. It can be passed back as CONFIG.\n"
+BEST = "model_best.pt"
+IDEALS = {"1nna": 0.5}  # scores that are best at a value, and not at an extreme
 MAX_SKIPPED_IN_A_ROW = 25  # a loss scaler may need a dozen steps to find its scale
 
 
 def _layout(groups: list[dict[str, Any]]) -> list:
     return [(group.get("name"), group["params"]) for group in groups]
+
+
+class Best(NamedTuple):
+    scores: dict[str, float] = {}  # with "max_eval", the limit on the items
+    scoring: dict[str, Any] = {}  # all else that they depend on, as far as it is known
+
+
+def _scored_keys(config: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """Of the `values` of a config like this one, those that may change on a resume and that scores depend on."""
+    flat = flatten(values)
+    return {key: flat.get(key, default) for key, hint, default in leaves(type(config)) if is_scored(hint)}
+
+
+def _read_best(path: Path, config: Any) -> Best:
+    if not path.exists():
+        return Best()
+    try:
+        stored = read_torch_file(path, device="meta")
+    except UserError as error:
+        raise UserError(f"{error}; delete it to go on without this best model") from error
+    scoring = stored.get("scoring", {"full_scale": "--full-scale" in stored.get("command", ())})  # older files lack it
+    return Best(stored.get("scores", {}), _scored_keys(config, stored.get("config", {})) | scoring)
 
 
 class Run:
@@ -155,7 +181,7 @@ class Run:
         self.data_files = fingerprint(data_files)
         self.data_contents = data_contents or {}
         stored = read_on_first_rank(self._claim)
-        self._bests = on_first_rank(lambda: read_results(folder, config))
+        self.best = on_first_rank(lambda: _read_best(folder / BEST, config))
         self._scoring: dict[str, Any] = {}
         self.provenance = {key: value for key, value in stored.items() if key.startswith("data_")}
         self.resumed = bool(stored)
@@ -174,11 +200,6 @@ class Run:
         self.lr_key = "lr"  # the key to lower if the run diverges
         if stored:
             self._restore(stored)
-
-    @property
-    def best(self) -> dict[str, float]:
-        """The scores of model_best.pt."""
-        return self._bests[MAIN].scores if MAIN in self._bests else {}
 
     def _restore(self, stored: dict[str, Any]) -> None:
         advice = "to start a run from what fits, pass it as --checkpoint, with --partial and another --outdir"
@@ -234,7 +255,7 @@ class Run:
         path = self.folder / "config.yaml"
         before, now = (_config_text(values) for values in (self.config_before, plain(self.config)))
         if path.exists() and path.read_bytes() not in (before, now):  # the user's own, or ours with their edits
-            say(f"{path} is kept as {set_aside(path).name}")
+            say(f"{path} is kept as {set_aside(path, 'original').name}")
         write_atomically(path, now)
 
     def _checkpoint(self, **extra: Any) -> dict[str, Any]:
@@ -281,35 +302,85 @@ class Run:
         self._scoring = {"held_out": fingerprint_held_out(files, contents), "items": items} | settings
 
     def save_if_best(self, scores: dict[str, float], max_eval: int | None) -> None:
-        """Save the weights if these scores are the best that have been measured in this way."""
+        """Write model_best.pt if these scores beat its own. If it was scored in another way, it is renamed first."""
         if not math.isfinite(scores.get(self.metric, math.nan)):
             return
-        settings = scored_keys(self.config, plain(self.config)) | self._scoring
-        result = Result(scores | {"max_eval": max_eval or math.inf}, settings)
-        name = self._place_for(Contest(result, self.metric, self.mode))
-        if name:
-            self._bests[name] = result
-            if rank() == 0:
-                write_torch_file(self.folder / name, self._checkpoint(scores=result.scores, scoring=self._scoring))
+        scoring = _scored_keys(self.config, plain(self.config)) | self._scoring
+        new = Best(scores | {"max_eval": max_eval or math.inf}, scoring)
+        changes = self._scoring_changes(new) if self.best.scores else []
+        if self.best.scores and not changes and self._merit(new) <= self._merit(self.best):
+            return
+        self.best = new
+        if rank() > 0:
+            return
+        checkpoint = self._checkpoint(scores=new.scores, scoring=self._scoring)
+        if changes and (self.folder / BEST).exists():
+            kept = set_aside(self.folder / BEST)
+            say(f"{BEST} was scored with another {', '.join(changes)}, so it is kept as {kept.name}")
+        write_torch_file(self.folder / BEST, checkpoint)
 
-    def _place_for(self, contest: Contest) -> str | None:
-        """The file that a new result should be saved in, if any. No best that it has not beaten is lost."""
-        for name, old in self._bests.items():
-            if not contest.differences(old):
-                return name if contest.beats(old) else None
-        if MAIN not in self._bests:
-            return MAIN
-        main = self._bests[MAIN]
-        reason = f"{MAIN} was scored with another {', '.join(contest.differences(main))}"
-        if not contest.outranks(main):
-            say(f"{reason}, so it stays, and the best of this kind goes to {side_name(contest.new)}")
-            return side_name(contest.new)
-        say(f"{reason}, so it is kept as {side_name(main)}")
-        self._bests[side_name(main)] = self._bests.pop(MAIN)
-        if rank() == 0:
-            (self.folder / MAIN).replace(self.folder / side_name(main))
-        return MAIN
+    def _scoring_changes(self, new: Best) -> list[str]:
+        """What keeps new scores from being compared with the best."""
+        old = self.best
+        changes = [key for key, value in new.scoring.items() if old.scoring.get(key, value) != value]
+        items = new.scoring.get("items", math.inf)
+        if min(old.scores.get("max_eval", 0), items) != min(new.scores["max_eval"], items):
+            changes.append("max_eval")
+        if self.metric not in old.scores:
+            changes.append("metric")
+        return changes
+
+    def _merit(self, result: Best) -> float:
+        score = result.scores[self.metric]
+        if self.metric in IDEALS:
+            return -abs(score - IDEALS[self.metric])
+        return score if self.mode == "maximize" else -score
 
 
 def _config_text(values: dict[str, Any]) -> bytes:
     return HEADER + yaml.safe_dump(values, sort_keys=False).encode()
+
+
+# ---- Batches. If any rank cannot get its part of one, the run is saved before the job ends ---------------------------
+
+
+def _as_users_error(error: Exception) -> Exception:
+    """A bug stays what it is, and keeps its traceback."""
+    if isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid"):
+        return UserError(f"{first_line(error).rstrip('. ')}; if memory ran out, lower training.num_workers")
+    return UserError(f"the data cannot be read: {error}") if isinstance(error, OSError) else error
+
+
+def feed(
+    run: Run, make_batch: Callable[[int], Any], end: int, device: torch.device, max_bad_records: int = 0
+) -> Iterator[Any]:
+    """`make_batch(it)` for each update that the run has yet to make. All ranks take each batch together."""
+    start = run.it
+    allowance = Allowance(max_bad_records)
+    loaded = prefetch(partial(with_stand_ins, make_batch), range(start, end), run.config.training.num_workers, device)
+    for _ in range(start, end):
+        batch = failure = None
+        faults: list[Fault] = []
+        try:
+            batch, faults = next(loaded)
+        except Exception as error:
+            failure = _as_users_error(error)
+        if not ranks.any_rank(bool(failure or faults)):
+            yield batch
+            continue
+
+        reports = ranks.gather((failure and first_line(failure, most=1000), faults))
+        causes = [cause for cause, _ in reports if cause]
+        faults = [fault for _, some in reports for fault in some]
+        try:
+            if causes:
+                raise failure or UserError(f"another rank has no batch: {causes[0]}")
+            for fault in faults:
+                allowance.admit(fault, quiet=ranks.rank() > 0)
+        except Exception:
+            if run.it > start:
+                run.save(final=True)
+                ranks.say(f"{run.folder} is saved at it {run.it}; once the fault is mended, the same command resumes")
+            raise
+        run.skipped_records += len(faults)
+        yield batch

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils import benchmark, flop_counter
 
-from common.core.cpu import cores, ranks_on_node
+from common.core.device import cores, ranks_on_node
 from common.core.files import npy_bytes, write_atomically
 from common.core.ranks import gather, rank, say, world_size
 

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from common.core.cpu import tune_cpu
+from common.core.device import tune_cpu
 from common.data.prepared import prepare
 from common.data.primitive_sets import fitting
-from common.evaluation.primitive_meshing import export_glb
+from common.evaluation.meshing import export_glb
 from common.formats import meshes, primx
-from common.geometry.mesh_distance import MeshDistance
-from common.geometry.surfaces import sample_surface
+from common.geometry.surfaces import MeshDistance, sample_surface
 from train_vae import DataConfig
 
 

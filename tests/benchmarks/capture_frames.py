@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 import train_srt
-from common.core.cpu import tune_cpu
+from common.core.device import tune_cpu
 from common.data.posed_capture import PosedCapture
 from common.formats.images import read_rgb
 from common.formats.posed_photos import read_capture

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from common.core.cpu import cores
+from common.core.device import cores
 from tests.benchmarks.gpu import ON_ONE_BATCH
 from tests.jobs import ROOT, SCRIPTS, Job
 

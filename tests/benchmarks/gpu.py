@@ -28,7 +28,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from common.core.cpu import cores
+from common.core.device import cores
 from common.data.demo_scenes import make_scene
 from tests.jobs import FIXTURES, FOREVER, ROOT, Job, finish, wait_for
 from tests.scene_files import write_shard

@@ -10,7 +10,7 @@ import numpy as np
 import point_cloud_utils as pcu
 import trimesh
 
-from common.core.order import random_for
+from common.core.loader import random_for
 from common.data.demo_scenes import _hit, demo_capture, make_world
 from common.data.photos import Views
 

@@ -13,7 +13,7 @@ import torch
 import train_nerf as nerf
 from common.core.checkpoint import load_weights
 from common.core.config import load_config
-from common.core.cpu import tune_cpu
+from common.core.device import tune_cpu
 
 STEPS = 30
 seconds = Counter()

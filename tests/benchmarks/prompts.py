@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import train_prior as prior
-from common.core.order import random_for
+from common.core.loader import random_for
 from common.data import demo_shapes
 from common.evaluation.cloud_metrics import chamfer
 from common.geometry.primitives import PrimitiveField

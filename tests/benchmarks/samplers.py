@@ -11,7 +11,7 @@ import torch
 import train_prior as prior
 from common.core.checkpoint import load_weights
 from common.core.config import load_config
-from common.core.cpu import tune_cpu
+from common.core.device import tune_cpu
 
 SHAPES, DRAWS = 50, 5
 

@@ -12,14 +12,13 @@ import point_cloud_utils as pcu
 import torch
 import trimesh
 
-from common.core.cpu import tune_cpu
+from common.core.device import tune_cpu
 from common.data.prepared import find_files, prepare
 from common.data.primitive_sets import fitting
-from common.evaluation.primitive_meshing import extract_surface
-from common.evaluation.primitive_pictures import render
+from common.evaluation.meshing import extract_surface
 from common.formats import meshes, primx
-from common.geometry.mesh_distance import MeshDistance
-from common.geometry.surfaces import sample_surface
+from common.geometry.surfaces import MeshDistance, sample_surface
+from common.methods.prompts import render
 from common.training.speed import peak_memory_mb
 
 

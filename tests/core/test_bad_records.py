@@ -2,8 +2,8 @@ import importlib
 
 import pytest
 
-from common.core.bad_records import readable
 from common.core.errors import UserError, reading, run_main
+from common.core.loader import readable
 
 
 def reader(gone=(), damaged=(), folder="."):

@@ -8,10 +8,9 @@ import pytest
 import yaml
 
 from common.core.checkpoint import load_safely, serialise
-from common.core.config import CONFIGS, differences, flatten, load_config, plain, split_overrides
-from common.core.config_help import describe_config
+from common.core.config import CONFIGS, describe_config, differences, flatten, load_config, plain, split_overrides
 from common.core.errors import UserError
-from common.core.order import random_for
+from common.core.loader import random_for
 from common.training.run import run_folder
 from train_srt import Config
 
@@ -57,18 +56,18 @@ def test_configs_as_people_save_them(load, text):
         ("training: 3", "training must be a section"),
         ("", "run.yaml: it is empty"),
         ("- 1", "sections data, model and training"),
-        ("training:\n  lr:", "training.lr needs a value"),
-        ("training:\n  lr: 0,001", "training.lr must be a number"),
-        ("training:\n  lr: nan", "training.lr must be finite"),
-        ("training:\n  lr: 0", "training.lr must be above 0"),
-        ("training:\n  batch_size: true", "training.batch_size must be a number"),
-        ("training:\n  batch_size: 2.5", "training.batch_size must be a whole number"),
-        ("training:\n  batch_size: -1", "training.batch_size must be at least 1"),
-        ("training:\n  max_it: 1e999999999", "training.max_it must be finite"),
-        ("training:\n  compile: 1", "training.compile must be true or false"),
+        ("training:\n  lr:", "training.lr cannot be None"),
+        ("training:\n  lr: 0,001", "training.lr cannot be '0,001': it must be a valid number"),
+        ("training:\n  lr: nan", "training.lr cannot be 'nan'"),
+        ("training:\n  lr: 0", "training.lr cannot be 0: it must be greater than 0"),
+        ("training:\n  batch_size: true", "training.batch_size cannot be True"),
+        ("training:\n  batch_size: 2.5", "training.batch_size cannot be 2.5: it must be a valid integer"),
+        ("training:\n  batch_size: -1", "training.batch_size cannot be -1: it must be greater"),
+        ("training:\n  max_it: 1e999999999", "training.max_it cannot be '1e999999999'"),
+        ("training:\n  compile: 1", "training.compile cannot be 1: it must be a valid boolean"),
         ("training:\n  model_selection_metric: mse", "training.model_selection_mode must be minimize"),
-        ("data:\n  dataset: MSN", "data.dataset must be one of msn"),
-        ("data:\n  image_size: [1, 2, 3]", "data.image_size must be a list of 2"),
+        ("data:\n  dataset: MSN", "data.dataset cannot be 'MSN': it must be 'msn', "),
+        ("data:\n  image_size: [1, 2, 3]", "data.image_size cannot be .*at most 2 items"),
         ("model:\n  args: {heads: 12}", "so2 is 96, but dim / heads is 64"),
         ("seed: !!python/object/apply:os.getpid []", "line 1: could not determine a constructor"),
         ("#" * 300_000, "limit of 256 KiB"),
@@ -86,7 +85,7 @@ def test_overrides_win_and_take_the_blame(load):
     config = load(CLEAN, "training.lr=1e-2", "data.image_size=[8, 9]", "data.path=/a: b #1", "data.eval_index=007")
     assert (config.training.lr, config.training.max_it, config.data.image_size) == (0.01, 4_000_000, (8, 9))
     assert (config.data.path, config.data.eval_index) == ("/a: b #1", "007")
-    with pytest.raises(UserError, match=r"^training.lr=fast: training.lr must be a number"):
+    with pytest.raises(UserError, match=r"^training.lr=fast: training.lr cannot be 'fast'"):
         load(CLEAN, "training.lr=fast")
     with pytest.raises(UserError, match=r"did you mean training.lr"):
         load(CLEAN, "lr=1")
@@ -165,11 +164,11 @@ def test_a_copy_may_use_the_usual_types_and_they_survive_being_saved_or_printed(
 @pytest.mark.parametrize(
     "override, message",
     [
-        ("model.layers=3", "must be a list in"),
-        ("model.layers=[1.5]", "must be a whole number"),
-        ("model.order=3", "must be one of 1, 2, not '3'"),
-        ("model.order=true", "must be one of 1, 2"),
-        ("model.teacher=[1]", "must be text"),
+        ("model.layers=3", "must be a valid array"),
+        ("model.layers=[1.5]", "must be a valid integer"),
+        ("model.order=3", "cannot be 3: it must be 1 or 2"),
+        ("model.order=true", "it must be 1 or 2"),
+        ("model.teacher=[1]", "model.teacher cannot be"),
     ],
 )
 def test_mistakes_in_those_types_are_named(tmp_path, override, message):

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from common.core import cpu
 from common.core.errors import UserError
+from common.core import device
 from common.core.loader import prefetch
 
 
@@ -42,9 +42,9 @@ def test_the_workers_end_before_the_last_item_is_used():
 
 @pytest.mark.parametrize("cores, ranks, workers", [(1, 1, 1), (2, 1, 1), (16, 2, 7), (8, 8, 1), (96, 1, 12)])
 def test_workers_default_to_a_ranks_spare_cores(monkeypatch, cores, ranks, workers):
-    monkeypatch.setattr(cpu, "cores", lambda: cores)
+    monkeypatch.setattr(device, "cores", lambda: cores)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
-    assert cpu.spare_cores() == workers
+    assert device.spare_cores() == workers
 
 
 def test_another_thread_may_end_an_abandoned_loop():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from common.core.order import evenly_spaced, item_at, random_for, spread_items
+from common.core.loader import evenly_spaced, item_at, random_for, spread_items
 
 
 @pytest.mark.parametrize("seed", range(20))

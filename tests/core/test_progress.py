@@ -1,4 +1,4 @@
-from common.core import progress
+from common.core.ranks import progress
 
 
 def test_a_long_loop_reports_and_a_short_one_does_not(monkeypatch, capsys):

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from common.core.errors import UserError
+from common.core.loader import split_of
 from common.data import prepared, primitive_fitting, primitive_sets
-from common.data.prepared import find_files, split_of
+from common.data.prepared import find_files
 from common.data.primitive_sets import fit_folder, folder_shapes
 from common.formats import meshes
 from common.formats.primx import map_primitives, read_cubes, read_primitives
-from common.geometry import mesh_distance
+from common.geometry import surfaces
 from tests.mesh_files import quadrants, write_boxes, write_obj
 
 
@@ -135,7 +136,7 @@ def test_a_bug_in_the_fitting_code_is_not_blamed_on_the_mesh(tmp_path, monkeypat
     assert isinstance(caught.value.__cause__, KeyError)
 
 
-@pytest.mark.parametrize("module", [primitive_fitting, mesh_distance, meshes])
+@pytest.mark.parametrize("module", [primitive_fitting, surfaces, meshes])
 def test_an_edit_to_the_fitting_code_gives_new_fits_and_a_comment_does_not(tmp_path, summary, monkeypatch, module):
     summary()
     for number, (line, new) in enumerate([("\n# a note\n", 0), ("LONGEST_SIDE = 2\n", 2)]):

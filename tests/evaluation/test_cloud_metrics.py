@@ -17,7 +17,7 @@ from common.evaluation.cloud_metrics import (
     set_scores,
     within,
 )
-from common.evaluation.cloud_pictures import TOWARDS_EYE, draw_cloud
+from common.evaluation.shape_pictures import TOWARDS_EYE, draw_cloud
 
 
 def scores(distance, references, samples):

@@ -11,11 +11,9 @@ from scipy import stats
 import train_prior
 import train_srt
 from common import compare
+from common.compare import Column, Shown, most_different, telling_crop
 from common.core.errors import UserError
-from common.evaluation.figures import Shown, most_different, telling_crop
-from common.evaluation.scorecard import Evaluation, Scorecard, keep
-from common.evaluation.spreadsheets import read_csv
-from common.evaluation.tables import Column
+from common.evaluation.scorecard import Evaluation, Scorecard, keep, read_csv
 from tests.jobs import FIXTURES, SCRIPTS
 
 

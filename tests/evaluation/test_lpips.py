@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from common.core.errors import UserError
-from common.evaluation.lpips import VGG, load_lpips
+from common.evaluation.metrics import VGG, load_lpips
 from common.formats.images import read_rgb
 from tests.jobs import FIXTURES, Job, finish
 

@@ -9,8 +9,7 @@ import torch
 
 import train_srt
 from common.evaluation.metrics import psnr, scores_by_image, without_border
-from common.evaluation.scorecard import Evaluation, Scorecard, keep
-from common.evaluation.spreadsheets import read_csv, write_csv
+from common.evaluation.scorecard import Evaluation, Scorecard, keep, read_csv, write_csv
 from common.formats.images import read_rgb
 from tests.jobs import contents
 

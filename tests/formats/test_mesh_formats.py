@@ -7,8 +7,7 @@ from common.core.errors import UserError
 from common.formats import meshes
 from common.formats.assets import Assets
 from common.formats.meshes import read_mesh
-from common.geometry.mesh_distance import MeshDistance
-from common.geometry.surfaces import PLAIN, sample_surface
+from common.geometry.surfaces import PLAIN, MeshDistance, sample_surface
 from tests.mesh_files import BLUE, GREEN, RED, WHITE, quadrants, square, write_obj
 
 QUADRANTS = np.array([[0.25, 0.75, 0], [0.75, 0.75, 0], [0.25, 0.25, 0], [0.75, 0.25, 0]])

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from common.core.errors import UserError
-from common.core.order import random_for
+from common.core.loader import random_for
 from common.data.demo_scenes import Solid, World, demo_scenes, make_world, trace
 from common.formats.clevr_tr import read_clevr_tr
 from common.formats.images import read_rgb

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from common.core.loader import take
-from common.core.order import random_for
+from common.core.loader import random_for, take
 from common.geometry import cameras, patches
 from common.methods import plane_sweep
 

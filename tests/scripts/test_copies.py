@@ -14,7 +14,7 @@ import train_vae
 from common.core.checkpoint import FORMAT_VERSION, load_weights
 from common.core.config import load_config, plain
 from common.core.errors import UserError
-from common.core.order import random_for
+from common.core.loader import random_for
 from common.data.demo_scenes import make_scene
 from common.formats.scenes import Scenes
 from tests.jobs import ROOT, Job

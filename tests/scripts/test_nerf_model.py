@@ -7,8 +7,7 @@ from PIL import Image
 
 import train_nerf as nerf
 from common.core.config import load_config
-from common.core.loader import take
-from common.core.order import random_for, spread_items
+from common.core.loader import random_for, spread_items, take
 from common.data.demo_scenes import demo_capture
 from common.data.photos import Photos
 from common.evaluation import metrics

@@ -9,8 +9,7 @@ from torch.distributions import Normal, kl_divergence
 import train_prior as prior
 from common.core.config import CONFIGS, load_config
 from common.core.errors import UserError
-from common.core.loader import to_device
-from common.core.order import random_for
+from common.core.loader import random_for, to_device
 from common.data.cloud_sets import Cloud, fixed_points
 from tests.jobs import ROOT
 

@@ -9,7 +9,7 @@ import train_prior as prior
 import train_vae
 from common.core.config import load_config
 from common.core.errors import UserError
-from common.core.order import random_subset
+from common.core.loader import random_subset
 from common.data import demo_shapes, primitive_sets
 from common.data.primitive_fitting import place_cubes, sample_nodes
 from common.methods import primitive_latents
@@ -119,6 +119,6 @@ def test_only_the_samples_asked_for_are_meshed_and_none_after_a_stop_signal(tmp_
     model = prior.PrimitiveDiffusion(config, vae)
     four, six = (prior.generate(model, config, count)[0].clouds for count in (4, 6))
     assert len(meshed) == 10 and torch.equal(four, six[:4])
-    monkeypatch.setattr(prior.signals, "received", {15})
+    monkeypatch.setattr(prior.ranks, "signals_received", {15})
     prior.sample_batch(model, config, 0, 3, None)
     assert len(meshed) == 10

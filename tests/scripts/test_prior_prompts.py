@@ -53,7 +53,7 @@ def encoders(tmp_path_factory):
 def main(tmp_path, monkeypatch):
     """Runs the script in this process, which has imported transformers already."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(prior.signals, "catch_stop_signals", lambda: None)
+    monkeypatch.setattr(prior.ranks, "catch_stop_signals", lambda: None)
     monkeypatch.setattr(prior, "tune_cpu", lambda: None)
     shutil.copy(FIXTURES / "format_1/vae/model.pt", "tiny_vae.pt")
 

@@ -16,7 +16,7 @@ from common.core.loader import take
 from common.data.frustums import cut_frustum
 from common.data.occluders import add_occluder
 from common.data.posed_capture import PosedCapture
-from common.evaluation.lpips import VGG, load_lpips
+from common.evaluation.metrics import VGG, load_lpips
 from common.evaluation.scorecard import Scorecard
 from common.formats.posed_photos import read_capture
 from common.geometry.warping import normalised, warp

@@ -14,8 +14,7 @@ import train_srt as srt
 from common.core.checkpoint import load_weights
 from common.core.config import CONFIGS, load_config
 from common.core.errors import UserError
-from common.core.loader import take, to_device
-from common.core.order import random_for
+from common.core.loader import random_for, take, to_device
 from common.formats import gta
 from common.geometry import camera_paths, cameras
 from tests.jobs import FIXTURES, ROOT

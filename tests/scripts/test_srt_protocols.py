@@ -7,7 +7,7 @@ import torch
 import train_srt as srt
 from common.core.config import load_config
 from common.core.errors import UserError
-from common.evaluation.lpips import VGG, load_lpips
+from common.evaluation.metrics import VGG, load_lpips
 from common.geometry import patches
 from tests.jobs import ROOT
 from tests.scene_files import write_nmr

@@ -10,7 +10,7 @@ from PIL import Image
 
 import train_nerf
 import train_srt
-from common.core import signals
+from common.core import ranks
 from common.core.errors import UserError
 from common.data.capture_sets import Captures
 from common.data.cloud_sets import Cloud, folder_clouds
@@ -103,9 +103,9 @@ def test_a_users_files_in_the_folder_are_kept(tmp_path):
 
 
 def test_a_signal_that_lands_during_the_vote_waits_for_the_next(monkeypatch):
-    monkeypatch.setattr(signals, "received", set())
-    monkeypatch.setattr(signals, "any_rank", lambda flag: signals.received.add(15) or flag)
-    assert [signals.stop_requested(), signals.stop_requested()] == [False, True]
+    monkeypatch.setattr(ranks, "signals_received", set())
+    monkeypatch.setattr(ranks, "any_rank", lambda flag: ranks.signals_received.add(15) or flag)
+    assert [ranks.stop_requested(), ranks.stop_requested()] == [False, True]
 
 
 def test_a_checkpoint_holds_cpu_tensors(tmp_path, monkeypatch):

@@ -1,0 +1,160 @@
+"""Primitives become a mesh, by marching cubes, and then an asset: few triangles, with a UV atlas and textures."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageDraw
+
+from common.core.errors import require
+from common.formats.meshes import write_glb, write_textured_glb
+from common.geometry.primitives import PrimitiveField, Primitives
+from common.geometry.surfaces import COLOUR, without_specks
+from common.geometry.voxels import dilate
+
+STRIDE = 4  # fine voxels along a coarse one
+SPECK = 0.002  # of the largest part's faces
+
+
+def _zero_crossing(field: PrimitiveField, resolution: int) -> tuple[np.ndarray, np.ndarray]:
+    """The field is read on a coarse grid, then on the fine one wherever the surface may be."""
+    from skimage.measure import marching_cubes
+
+    step = (field.high - field.low).max().item() / resolution
+    shape = ((field.high - field.low) / (STRIDE * step)).ceil().long() + 1
+    grid = torch.ones(shape.tolist()).nonzero()
+    coarse = field(field.low + grid * STRIDE * step)[:, 0].view(shape.tolist())
+    near = (coarse.abs() < STRIDE * step) | (dilate(coarse > 0) & dilate(coarse <= 0))
+    size = ((shape - 1) * STRIDE + 1).tolist()
+    volume = F.interpolate(coarse[None, None], size, mode="trilinear", align_corners=True)[0, 0]
+    is_near = F.interpolate(near[None, None].byte(), size, mode="nearest-exact")[0, 0].bool()
+    volume[is_near] = torch.cat([field(field.low + part * step)[:, 0] for part in is_near.nonzero().split(2**18)])
+    if not (volume > 0).any():
+        return np.zeros((0, 3)), np.zeros((0, 3), int)
+    padded = F.pad(volume, (1,) * 6, value=-step).numpy()
+    vertices, faces, _, _ = marching_cubes(padded, 0, gradient_direction="ascent", allow_degenerate=False)
+    points = field.low + (torch.from_numpy(vertices.copy()) - 1) * step
+    return points.double().numpy(), faces
+
+
+def _paint(field: PrimitiveField, points: np.ndarray) -> np.ndarray:
+    return field(torch.from_numpy(points).float())[:, 1:].clamp(0, 1).numpy()
+
+
+def extract_surface(primitives: Primitives, resolution: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Vertices [V, 3], faces [F, 3] and colours [V, 3]; none if the field has no inside."""
+    field = PrimitiveField(Primitives(*(part.cpu() for part in primitives)))
+    vertices, faces = _zero_crossing(field, resolution)
+    return vertices, faces, _paint(field, vertices)[:, COLOUR] if len(faces) else np.zeros((0, 3))
+
+
+def check_export(data: Any) -> None:
+    """The keys of a config's `data` section that shape an exported mesh."""
+    require(data.max_faces >= 100, "data.max_faces must be at least 100")
+    require(data.texture_size == 0 or 64 <= data.texture_size <= 8192, "data.texture_size must be 0, or 64 to 8192")
+    require(data.grid == 0 or 16 <= data.grid <= 1024, "data.grid must be from 16 to 1024")
+
+
+def export_glb(
+    path: Path,
+    primitives: Primitives,
+    placement: Sequence[float] = (1, 0, 0, 0),
+    resolution: int = 320,
+    max_faces: int = sys.maxsize,
+    texture_size: int = 0,
+) -> bool:
+    """Write the surface, if any, scaled and moved by `placement`. A `texture_size` of 0 gives vertex colours."""
+    field = PrimitiveField(Primitives(*(part.cpu() for part in primitives)))
+    vertices, faces = _zero_crossing(field, resolution)
+    if not len(faces):
+        return False
+    kept, faces = without_specks(len(vertices), faces, SPECK)
+    vertices, faces = decimated(vertices[kept], faces, max_faces)
+    normals = vertex_normals(vertices, faces)
+    placed = vertices * placement[0] + placement[1:]
+    if not texture_size:
+        write_glb(path, placed, faces, _paint(field, vertices)[:, COLOUR], normals)
+        return True
+    old, faces, uv = unwrap(vertices, faces, texture_size)
+    texture = bake(vertices[old][faces], uv[faces], texture_size, partial(_paint, field))
+    write_textured_glb(path, placed[old], faces, normals[old], uv, texture)
+    return True
+
+
+# ---- Decimating, unwrapping and baking -------------------------------------------------------------------------------
+
+PADDING = 4  # texels between the atlas's charts
+CHART_FACES = 300  # of the mean area, at most, in a chart; the time to grow one rises with its square
+
+
+def decimated(vertices: np.ndarray, faces: np.ndarray, max_faces: int) -> tuple[np.ndarray, np.ndarray]:
+    """By quadric errors. The library's thresholds are absolute, so the shape's size should be about 1."""
+    from fast_simplification import simplify
+
+    for haste in (5, 7, 9):  # a gentle pass is the most accurate, but it stalls above a small budget
+        if len(faces) > max_faces:
+            vertices, faces = simplify(vertices, faces, target_count=max_faces, agg=haste)
+    require(0 < len(faces) <= max_faces, f"this shape cannot be cut down to {max_faces:,} faces; raise data.max_faces")
+    return vertices, faces
+
+
+def _area_vectors(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
+    first, second, third = vertices[faces.T]
+    return np.cross(second - first, third - first) / 2
+
+
+def vertex_normals(vertices: np.ndarray, faces: np.ndarray) -> np.ndarray:
+    """Weighted by area, so that a flat side stays flat up to its bevelled edge."""
+    sums = np.zeros_like(vertices)
+    np.add.at(sums, faces, _area_vectors(vertices, faces)[:, None])
+    sums[~sums.any(1)] = 0, 1, 0  # glTF wants a unit vector even where there is no area
+    return sums / np.linalg.norm(sums, axis=1, keepdims=True)
+
+
+def unwrap(vertices: np.ndarray, faces: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cut the surface into charts. Gives the old number of each new vertex, the new faces, and UVs from 0 to 1."""
+    import xatlas
+
+    packing = xatlas.PackOptions()
+    packing.resolution = size
+    packing.padding = PADDING // 2
+    enlarged = vertices * 100  # xatlas drops faces whose area is under a fixed epsilon
+    cutting = xatlas.ChartOptions()
+    cutting.max_chart_area = CHART_FACES * np.linalg.norm(_area_vectors(enlarged, faces), axis=1).mean()
+    atlas = xatlas.Atlas()
+    atlas.add_mesh(enlarged, faces)
+    atlas.generate(cutting, packing)
+    old, faces, uv = atlas[0]
+    margin = 2 / size  # textures repeat, so a chart at one edge would blend with the other
+    return old, faces, margin + uv * (1 - 2 * margin)
+
+
+def bake(triangles: np.ndarray, uv: np.ndarray, size: int, field: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """An image [size, size, C] of a field on triangles [F, 3, 3] with UVs [F, 3, 2], whose v points up.
+
+    A texel outside the charts repeats the nearest one inside, so no filter or mipmap draws a seam.
+    """
+    from scipy.ndimage import distance_transform_edt
+
+    corners = np.stack([uv[..., 0], 1 - uv[..., 1]], -1).astype(float) * size  # in texels
+    canvas = Image.new("I", (size, size), -1)
+    pen = ImageDraw.Draw(canvas)
+    for face, outline in enumerate(corners.reshape(-1, 6).tolist()):
+        pen.polygon(outline, fill=face)
+    owners = np.asarray(canvas)
+    rows, columns = np.nonzero(owners >= 0)
+    faces = owners[rows, columns]
+
+    to_shares = np.linalg.pinv((corners[:, 1:] - corners[:, :1]).swapaxes(1, 2), rcond=1e-3)  # [F, 2, 2]
+    shares = np.einsum("pij,pj->pi", to_shares[faces], np.c_[columns, rows] + 0.5 - corners[faces, 0])
+    edges = triangles[:, 1:] - triangles[:, :1]
+    values = field(triangles[faces, 0] + np.einsum("pi,pix->px", shares, edges[faces]))
+
+    image = np.zeros((size, size, values.shape[1]), values.dtype)
+    image[rows, columns] = values
+    return image[tuple(distance_transform_edt(owners < 0, return_distances=False, return_indices=True))]
