@@ -33,7 +33,7 @@ from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
+from itertools import compress, pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -65,7 +65,7 @@ from common.core.config import (
 )
 from common.core.device import tune_cpu
 from common.core.errors import require, run_main
-from common.core.files import file_name, npy_bytes, write_atomically
+from common.core.files import data_folder, file_name
 from common.core.loader import (
     evenly_spaced,
     micro_batches,
@@ -78,18 +78,15 @@ from common.core.loader import (
 )
 from common.core.ranks import progress
 from common.data.demo_scenes import demo_capture
-from common.data.photos import Photos, Views
-from common.evaluation import metrics, pictures
-from common.evaluation.films import FRAMES_A_SECOND, save_film
+from common.data.posed_capture import PixelTable, PosedCapture
+from common.evaluation import fusion, metrics, pictures, videos
 from common.evaluation.metrics import VGG, load_lpips
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
 from common.formats import posed_photos
-from common.formats.clouds import write_ply
-from common.formats.meshes import write_glb
-from common.geometry.gaps import fill_gaps
+from common.formats.capture import Capture, Photo
+from common.geometry import camera_paths
+from common.geometry.cameras import Camera, poses_of, rigid
 from common.geometry.voxels import CORNERS, dilate, flat_index, pick, trilinear
-from common.methods import filming, fusion
-from common.methods.spaces import Space, fit_space, scene_points, warn_of_strays
 from common.training import speed
 from common.training.log import Log, describe_model, json_row
 from common.training.provenance import (
@@ -208,58 +205,246 @@ class Batch(NamedTuple):
     it: int = sys.maxsize  # the loss differs in the first updates
 
 
-def open_photos(data: DataConfig, split: str) -> tuple[Photos, Photos, Space]:
-    """The training photos, the held-out ones of `split`, and the space that fits the former."""
+def open_photos(data: DataConfig, split: str) -> tuple[PosedCapture, PosedCapture, np.ndarray | None]:
+    """The training photos, the held-out ones of `split`, and the files' points on the scene's surfaces."""
     if data.format == "demo":
         require(data.path is None, f"data.format is demo, which reads no files, yet the data path is {data.path}")
         capture = demo_capture(data.demo_views, data.demo_size)
     else:
-        root = Path(data.path or "").expanduser()
-        problem = f"{root} is not a folder" if data.path else "no data path was given"
-        require(data.path and root.is_dir(), f"{problem}; name a scene's folder after CONFIG: {posed_photos.SOURCE}")
-        capture = posed_photos.read_capture(root, data.format, data.colmap_path)
+        capture = posed_photos.read_capture(data_folder(data.path, posed_photos.SOURCE), data.format, data.colmap_path)
     if data.masks == "silhouette":
         capture.photos = posed_photos.with_silhouettes(capture.photos)
     splits = posed_photos.split_photos(capture)
-    train_set = Photos(splits["train"], data.downscale)
-    held_out = Photos(splits[split], data.downscale)
-    require(train_set.usable is None or train_set.usable.any(), "the masks leave no pixel to train on")
+    train_set, held_out = (
+        PosedCapture(name, Capture(splits[name]), max_side=math.inf, downscale=data.downscale)
+        for name in ("train", split)
+    )
+    usable = train_set.pixels.usable
+    require(usable is None or usable.any(), "the masks leave no pixel to train on")
     if train_set.masks_look_like_silhouettes():
         ranks.warn("the masks look like an object's silhouettes; if they are, add data.masks=silhouette")
-    warn_of_strays(Views(capture.photos))
-    space = fit_space(train_set, scene_points(train_set, capture.points))
-    sizes = ", ".join(f"{width}x{height}" for width, height in np.unique(train_set.widths_heights, axis=0)[:4])
+    warn_of_strays(capture.photos)
+    sizes = sorted({camera.size[::-1] for camera in train_set.cameras})
     counts = ", ".join(f"{len(photos)} {name}" for name, photos in splits.items())
-    ranks.say(f"views: {counts}; size {sizes}")
-    ranks.say(f"bounds: {space.extra_repr()}")
-    return train_set, held_out, space
+    ranks.say(f"views: {counts}; size " + ", ".join(f"{width}x{height}" for width, height in sizes[:4]))
+    return train_set, held_out, capture.points
+
+
+def warn_of_strays(photos: list[Photo]) -> None:
+    is_stray = camera_paths.strays(poses_of([photo.camera for photo in photos]))
+    names = ", ".join(photo.name for photo in compress(photos, is_stray))
+    if names:
+        problem = f"the cameras of {names} are far from the others, or face away, so the space is fitted without them"
+        ranks.warn(f"{problem}; if their poses are wrong, remove these photos")
 
 
 def are_photos_at_hand(data: DataConfig) -> bool:
     return data.format == "demo" or (data.path is not None and Path(data.path).expanduser().is_dir())
 
 
-def rays_of(views: Views, pixels: np.ndarray, offsets: np.ndarray | None = None) -> Rays:
-    """The rays of pixels [R], which are numbered through all the views."""
+def make_rays(origins: np.ndarray, directions: np.ndarray, offsets: np.ndarray | None = None) -> Rays:
     if offsets is None:
-        offsets = np.full(len(pixels), 0.5, np.float32)
-    origins, directions = views.rays(pixels)
+        offsets = np.full(len(origins), 0.5, np.float32)
     return Rays(torch.from_numpy(origins), torch.from_numpy(directions), torch.from_numpy(offsets))
 
 
-def make_batch(photos: Photos, config: Config, slots: range, it: int) -> Batch:
+def make_batch(table: PixelTable, config: Config, slots: range, it: int) -> Batch:
     """One rank's part of batch `it`. Each ray depends only on the seed and its place in the stream."""
     size = config.training.batch_size
-    pixels = spread_items(it * size + slots.start, len(slots), config.seed, photos.pixel_count)
+    pixels = spread_items(it * size + slots.start, len(slots), config.seed, len(table))
     noise = random_for(config.seed, "train", it).random((size, 4), np.float32)[slots.start : slots.stop]
-    rays = rays_of(photos, pixels, offsets=noise[:, 0])
+    rays = make_rays(*table.rays(pixels), offsets=noise[:, 0])
     backgrounds = noise[:, 1:]
-    colours, alphas, usable = photos.colours(pixels)
+    colours, alphas, usable = table.colours(pixels)
     colours = colours + (1 - alphas) * backgrounds
     return Batch(rays, torch.from_numpy(backgrounds), torch.from_numpy(colours), torch.from_numpy(usable), it)
 
 
-# ---- Model -----------------------------------------------------------------------------------------------------------
+# ---- Model: the space, and its contraction ---------------------------------------------------------------------------
+
+KINDS = ("box", "frustum", "ball")  # checkpoints hold their numbers
+
+
+class Space(nn.Module):
+    """A bounded, warped space, in which an even grid is about as fine as a capture's pixels everywhere.
+
+    box      an object on transparency: space itself
+    frustum  a forward-facing capture: (x / z, y / z, -1 / z) in front of the average camera
+    ball     any other: all of space, contracted to radius arctan |x| around what the cameras look at
+
+    `warp` is the contraction. `unwarp` must invert it, `trace` must step evenly through it, and `fit_space` gives its
+    bounds. Points are [3, ...] here: arithmetic on whole rows is several times faster than on triples.
+    """
+
+    frame: Tensor  # [4, 4], float64: from the world to local coordinates, in which the scene's size is about 1
+    bounds: Tensor  # [2, 3]: of the warped space
+
+    def __init__(self, kind: str, frame: Tensor, bounds: Tensor, near: float, pixel: float) -> None:
+        super().__init__()
+        self.kind = kind
+        self.near = near  # the least local distance from a camera
+        self.pixel = pixel  # a pixel's warped width
+        self.side = (bounds[1] - bounds[0]).prod().item() ** (1 / 3)  # of a cube as large as the warped space
+        self.register_buffer("frame", frame.double())
+        self.register_buffer("bounds", bounds.float())
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([KINDS.index(self.kind), self.near, self.pixel, self.side], dtype=torch.float64)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.kind = KINDS[int(state[0])]
+        self.near, self.pixel, self.side = state[1:].tolist()
+
+    def unit(self) -> float:
+        """One local unit of length, in the world's."""
+        return 1 / self.frame[0, :3].norm().item()
+
+    def extra_repr(self) -> str:
+        unit = self.unit()
+        centre = ", ".join(f"{round(x / unit, 4) * unit + 0:.4g}" for x in self.frame.inverse()[:3, 3].tolist())
+        reach = f"half side {unit:.4g}" if self.kind == "box" else f"from {self.near * unit:.4g} to infinity"
+        return f"{self.kind} at ({centre}), {reach}"
+
+    def localise(self, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        """World rays [R, 3] in float64 as local ones [3, R] in float32."""
+        origins = self.frame[:3, :3] @ origins.T + self.frame[:3, 3:]
+        directions = self.frame[:3, :3] @ directions.T
+        return origins.float(), (directions * (directions * directions).sum(0).rsqrt()).float()
+
+    def warp(self, x: Tensor) -> Tensor:
+        if self.kind == "frustum":
+            return torch.cat([x[:2], -torch.ones_like(x[:1])]) / x[2]
+        if self.kind == "ball":
+            radius = (x * x).sum(0).sqrt().clamp(min=1e-6)
+            return x * (radius.atan() / radius)
+        return x
+
+    def unwarp(self, x: Tensor) -> Tensor:
+        if self.kind == "frustum":
+            return torch.cat([x[:2], torch.ones_like(x[:1])]) / (-x[2]).clamp(min=1e-4)
+        if self.kind == "ball":
+            radius = (x * x).sum(0).sqrt().clamp(min=1e-6)
+            return x * (radius.clamp(max=math.pi / 2 - 1e-4).tan() / radius)
+        return x
+
+    def is_near_enough(self, x: Tensor) -> Tensor:
+        """Which local points [3, N] belong in an exported mesh. The depths of farther ones are too rough."""
+        if self.kind == "frustum":
+            return x[2] < 20 * self.near
+        return (x * x).sum(0).sqrt() < (5 if self.kind == "ball" else math.inf)
+
+    def trace(self, origins: Tensor, directions: Tensor, step: float, box: Tensor) -> Tensor:
+        """Warped points [3, R, K], at most `step` apart, along local rays for as long as they may be in `box`.
+
+        A ray that needs fewer than K points repeats its last.
+        """
+        if self.kind == "ball":  # equal angles, seen from a point beside the ray, are nearly equal warped lengths
+            closest = -(origins * directions).sum(0)
+            miss = (origins + closest * directions).square().sum(0).sqrt()
+            arm = (1 + miss**2).sqrt()
+            first = ((self.near - closest) / arm).atan()
+            last = torch.full_like(arm, math.pi / 2 - 1e-3)
+            top_speed = (1 + (miss * math.pi / 2) ** 2).sqrt() / arm  # warped length per angle, from 1 to pi / 2
+            angles = _steps(first, last, step / top_speed)
+            distances = closest[:, None] + arm[:, None] * angles.tan()
+            return self.warp(origins[..., None] + directions[..., None] * distances)
+        first = torch.full_like(origins[0], self.near)
+        if self.kind == "frustum":  # rays stay straight, and run from the near plane to their vanishing point
+            directions = torch.cat([directions[:2], directions[2:].clamp(min=1e-3)])
+            origins = self.warp(origins + directions * ((self.near - origins[2]) / directions[2]).clamp(min=0))
+            directions = F.normalize(F.pad(directions[:2] / directions[2], (0, 0, 0, 1)) - origins, dim=0)
+            first = torch.zeros_like(first)
+        walls = (box[..., None] - origins) / torch.where(directions == 0, 1e-12, directions)  # [2, 3, R]
+        enter = walls.amin(0).amax(0).maximum(first)
+        leave = walls.amax(0).amin(0)
+        distances = _steps(enter, leave, torch.full_like(first, step))
+        return torch.addcmul(origins[..., None], directions[..., None], distances)
+
+
+def _steps(first: Tensor, last: Tensor, step: Tensor) -> Tensor:
+    counts = torch.arange(max(int(((last - first) / step).max()), 0) + 2, device=first.device)
+    return torch.addcmul(first[:, None], step[:, None], counts).minimum(last[:, None])
+
+
+def _known_depths(photos: list[Photo], points: np.ndarray | None) -> np.ndarray | None:
+    """The nearest and a typical depth [V, 2] of what the cameras see, if the bounds or the points tell."""
+    found = [(photo.bounds[0], math.sqrt(math.prod(photo.bounds))) for photo in photos if photo.bounds]
+    if points is not None and not found:
+        points = points[:: len(points) // 20_000 + 1]
+        for photo in photos:
+            _, _, depths = photo.camera.project(points)
+            if len(depths) >= 20:
+                found.append((float(np.percentile(depths, 1)), float(np.median(depths))))
+    return np.array(found) if found else None
+
+
+def _frame(axes: np.ndarray, centre: np.ndarray, unit: float) -> Tensor:
+    """`axes` are rows."""
+    return rigid(torch.tensor(axes / unit), torch.tensor(-axes @ centre / unit))
+
+
+def _frustum(cameras: list[Camera], frame: Tensor, near: float, pixel: float) -> Space | None:
+    """The frustum that holds all that the cameras see beyond `near`, unless they reach too far aside or ahead."""
+    space = Space("frustum", frame, torch.zeros(2, 3), near, pixel)
+    corners = []
+    for camera in cameras:
+        height, width = camera.size
+        corners.append(camera.world_rays(np.array([0, width - 1, (height - 1) * width, height * width - 1])))
+    origins, directions = space.localise(*torch.from_numpy(np.concatenate(corners, 1)))
+    if directions[2].min() < 0.3 or origins[2].max() > near / 2:
+        return None
+    reached = torch.cat([origins + directions * (z - origins[2]) / directions[2] for z in (near, 1e6)], 1)
+    return Space("frustum", frame, torch.stack(space.warp(reached).aminmax(dim=1)), near, pixel)
+
+
+def fit_space(capture: PosedCapture, points: np.ndarray | None = None) -> Space:
+    """It follows from cameras and depths, so moving, turning or scaling a scene changes nothing.
+
+    Depths come from the files' bounds or their `points`, or else from points that the photos share.
+    """
+    is_kept = ~camera_paths.strays(capture.poses)
+    photos = list(compress(capture.photos, is_kept))
+    cameras = list(compress(capture.cameras, is_kept))
+    poses = capture.poses[is_kept]
+    middle = poses[:, :, 3].mean(0)
+    spread = np.linalg.norm(poses[:, :, 3] - middle, axis=1).max().item()
+    require(spread > 1e-12 * np.linalg.norm(middle), "all cameras stand in one place, so the photos hold no depth")
+    focal = float(np.median([camera.pinhole[:2] for camera in cameras]))
+    depths = _known_depths(photos, points)
+    if depths is None and not capture.pixels.has_alpha:
+        depths = _known_depths(photos, PosedCapture(capture.name, Capture(photos)).matched_points())
+
+    focus = camera_paths.focus_point(poses)
+    distance = camera_paths.distance_to(focus, poses)
+    converge = 0.3 * spread < distance < 20 * spread
+    if not converge:  # they look outwards, or all the same way
+        focus = middle
+        distance = 4 * spread if depths is None else float(np.median(depths[:, 1]))
+
+    # Each near bound is a little short of the nearest known depth, or else a guess from the cameras.
+    up = camera_paths.up_direction(poses)
+    if camera_paths.are_forward_facing(poses):
+        near = min(distance / 2, 3 * spread) if depths is None else 0.8 * depths[:, 0].min()
+        average = camera_paths.looking_at(middle, middle + camera_paths.mean_direction(poses), up)
+        frustum = _frustum(cameras, _frame(average[:, :3].T, middle, spread), near / spread, 1 / focal)
+        if frustum:
+            return frustum
+
+    level = np.cross(poses[0, :, 0], up)
+    level /= np.linalg.norm(level)
+    axes = np.stack([level, np.cross(up, level), up])
+    cube = torch.tensor([[-1.0] * 3, [1.0] * 3])
+    is_cut_out = capture.pixels.has_alpha and (capture.pixels.bytes[::101, 3] == 0).mean() > 0.05  # by a sample
+    if converge and is_cut_out:
+        half_view = float(np.median([math.tan(camera.field_of_view / 2) for camera in cameras]))
+        unit = 1.15 * distance * half_view  # a little more than the photos show
+        return Space("box", _frame(axes, focus, unit), cube, distance / 10 / unit, distance / focal / unit)
+    near = distance / 4 if depths is None else 0.7 * depths[:, 0].min()
+    unit = distance / 2
+    return Space("ball", _frame(axes, focus, unit), cube * math.pi / 2, near / unit, distance / focal / unit)
+
+
+# ---- Model: the grid and the field -----------------------------------------------------------------------------------
 
 CHORD = 4  # a chord's length in cells; empty space is skipped a chord at a time
 MARGIN = CHORD // 2 + 1  # empty cells on each side of the grid, to which points outside it are clamped
@@ -647,17 +832,17 @@ LEAST_FACTOR = 1.1  # a smaller refinement is not worth the blur of resampling
 
 
 @torch.no_grad()
-def survey(model: Field, photos: Photos, training: TrainingConfig, factor: float, it: int) -> Tensor:
+def survey(model: Field, table: PixelTable, training: TrainingConfig, factor: float, it: int) -> Tensor:
     """A volume, `factor` times finer than the grid, that is 1 where samples matter to some photo."""
     device = model.grid.table.device
     shape = [math.ceil(factor * size) for size in model.grid.cells.lookup.shape]
     seen = torch.zeros(shape, dtype=torch.uint8, device=device)
     fineness = min(factor / model.coarseness(), 1)  # of the volume, relative to the finest grid
-    count = min(math.ceil(training.survey_rays * fineness**1.5), photos.pixel_count)  # the power is empirical
+    count = min(math.ceil(training.survey_rays * fineness**1.5), len(table))  # the power is empirical
     for first in ranks.my_share(range(0, count, CHUNK)):
-        pixels = np.sort(spread_items(first, min(CHUNK, count - first), seed=it, total=photos.pixel_count))
+        pixels = np.sort(spread_items(first, min(CHUNK, count - first), seed=it, total=len(table)))
         offsets = random_for("survey", it, first).random(len(pixels), np.float32)
-        samples, weights = model.visible_samples(to_device(rays_of(photos, pixels, offsets), device))
+        samples, weights = model.visible_samples(to_device(make_rays(*table.rays(pixels), offsets), device))
         points = factor * samples.points[:, weights >= training.keep_weight]
         seen.view(-1)[flat_index(points.long(), shape)] = 1
         if ranks.signals_received:
@@ -667,7 +852,7 @@ def survey(model: Field, photos: Photos, training: TrainingConfig, factor: float
     return seen
 
 
-def refine(model: Field, optimizer: Optimizer, photos: Photos, config: Config, it: int) -> bool:
+def refine(model: Field, optimizer: Optimizer, table: PixelTable, config: Config, it: int) -> bool:
     """Drop the cells that no photo sees, and make the others a level finer, as far as model.max_cells allows.
 
     A survey can outlast the seconds that a stopped job has, so a stop signal ends it: then nothing has changed,
@@ -679,7 +864,7 @@ def refine(model: Field, optimizer: Optimizer, photos: Photos, config: Config, i
     wanted = min(model.coarseness(), one_level)
     if wanted <= LEAST_FACTOR:
         wanted = 1
-    seen = dilate(survey(model, photos, config.training, wanted, it))
+    seen = dilate(survey(model, table, config.training, wanted, it))
     if ranks.stop_requested():
         return False
     require(seen.any(), f"the field is empty at it {it}; refine later (training.refine_at), or check the poses")
@@ -717,81 +902,77 @@ class Pixels(NamedTuple):
     diffuse: Tensor
     specular: Tensor
     nearness: Tensor  # [..., 1]; 0 where there is nothing
+    depth: Tensor  # [..., 1]: along the camera's axis, in the world's units; likewise
 
 
-def backdrops(model: Field, views: Views, pixels: np.ndarray, config: Config) -> Tensor:
-    """What stands behind the pixels [R, 3]: white for photos with transparency, else grey or `data.fill_unseen`'s."""
+def fill_gaps(image: Tensor, last_resort: float = 0.5) -> Tensor:
+    """Premultiplied colours and their opacity [B, 4, H, W] as opaque colours [B, 3, H, W].
+
+    The image is laid over a smaller copy of itself that was filled likewise (Gortler et al. 1996, "pull-push").
+    """
+    colour, opacity = image.split([3, 1], 1)
+    size = image.shape[2:]
+    if max(size) == 1:
+        return (colour / opacity).where(opacity > 0, last_resort)
+    smaller = fill_gaps(F.avg_pool2d(image, 2, ceil_mode=True), last_resort)
+    return colour + (1 - opacity) * F.interpolate(smaller, size, mode="bilinear")
+
+
+def backdrop(model: Field, camera: Camera, on_white: bool, config: Config) -> Tensor:
+    """What stands behind a view's pixels [H W, 3]: white for photos with transparency, or grey, or its gaps filled."""
     device = model.grid.table.device
-    colours = torch.full((len(pixels), 3), 1.0 if views.has_alpha else 0.5, device=device)
-    if views.has_alpha or not config.data.fill_unseen:
-        return colours
-    owners = views.view_of(pixels)
-    for view in np.unique(owners):
-        out = model.render(to_device(rays_of(views, views.lattice(view, THUMBNAIL)), device))
-        thumbnail = torch.cat([out.on(0), out.opacity], 1).T.reshape(1, 4, THUMBNAIL, THUMBNAIL)
-        width, height = views.widths_heights[view].tolist()
-        backdrop = F.interpolate(fill_gaps(thumbnail), (height, width), mode="bilinear").view(3, -1).T
-        colours[owners == view] = backdrop[pixels[owners == view] - views.starts[view]]
-    return colours
+    height, width = camera.size
+    if on_white or not config.data.fill_unseen:
+        return torch.tensor(1.0 if on_white else 0.5, device=device).expand(height * width, 3)
+    middles = (np.arange(THUMBNAIL) + 0.5) / THUMBNAIL
+    lattice = (height * middles).astype(int)[:, None] * width + (width * middles).astype(int)
+    out = model.render(to_device(make_rays(*camera.world_rays(lattice.flatten())), device))
+    thumbnail = torch.cat([out.on(0), out.opacity], 1).T.reshape(1, 4, THUMBNAIL, THUMBNAIL)
+    return F.interpolate(fill_gaps(thumbnail), camera.size, mode="bilinear").view(3, -1).T
 
 
 @torch.no_grad()
-def render_chunks(
-    model: Field, views: Views, pixels: np.ndarray, config: Config, chunk: int = CHUNK
-) -> Iterator[tuple[Rays, Rendered, Tensor]]:
-    """Also gives the colours, on their `backdrops`."""
+def render_pixels(
+    model: Field, camera: Camera, pixels: np.ndarray, on_white: bool, config: Config, chunk: int = CHUNK
+) -> Pixels:
+    """Some pixels [R] of a view, which are numbered row by row."""
     device = model.grid.table.device
-    behind = backdrops(model.eval(), views, pixels, config)
-    for first in range(0, len(pixels), chunk):
-        rays = to_device(rays_of(views, pixels[first : first + chunk]), device)
+    axis = torch.from_numpy(camera.camera_to_world[:, 2]).to(device)
+    behind = backdrop(model.eval(), camera, on_white, config)
+    parts = []
+    for some in np.split(pixels, range(chunk, len(pixels), chunk)):
+        rays = to_device(make_rays(*camera.world_rays(some)), device)
         with autocast(config.training, device):
             out = model.render(rays)
-        yield rays, out, out.on(behind[first : first + chunk])
-
-
-def render_pixels(model: Field, views: Views, pixels: np.ndarray, config: Config, chunk: int = CHUNK) -> Pixels:
-    parts = []
-    for _, out, colour in render_chunks(model, views, pixels, config, chunk):
+        colour = out.on(behind[some])
         nearness = out.nearness * (out.opacity > 0.5)
-        parts.append(Pixels(colour.clamp(0, 1), colour - out.specular, out.specular, nearness))
+        depth = (model.distances(rays, out) * (rays.directions @ axis)).float()
+        parts.append(Pixels(colour.clamp(0, 1), colour - out.specular, out.specular, nearness, depth[:, None]))
     return Pixels(*(torch.cat(values) for values in zip(*parts, strict=True)))
 
 
-def render_view(model: Field, views: Views, view: int, config: Config) -> Pixels:
-    """The same as images [H, W, C]."""
-    width, height = views.widths_heights[view]
-    flat = render_pixels(model, views, views.pixels_of(view), config)
-    return Pixels(*(values.view(height, width, -1) for values in flat))
+def render_view(model: Field, camera: Camera, on_white: bool, config: Config) -> Pixels:
+    """All of them, as images [H, W, C] on the CPU."""
+    flat = render_pixels(model, camera, np.arange(math.prod(camera.size)), on_white, config)
+    return Pixels(*(values.view(*camera.size, -1).cpu() for values in flat))
 
 
-def render_depth(model: Field, views: Views, view: int, config: Config) -> fusion.DepthMap:
-    """A view's colour and depth, on the CPU."""
-    width, height = views.widths_heights[view]
-    axis = torch.from_numpy(views.poses[view, :, 2]).to(model.grid.table.device)
-    colours = []
-    depths = []
-    for rays, out, colour in render_chunks(model, views, views.pixels_of(view), config):
-        colours.append(colour.clamp(0, 1).cpu())
-        depths.append((model.distances(rays, out) * (rays.directions @ axis)).float().cpu())
-    return fusion.DepthMap(torch.cat(colours).view(height, width, 3), torch.cat(depths).view(height, width))
-
-
-def truth_on_white(photos: Photos, pixels: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
+def truth_on_white(table: PixelTable, pixels: np.ndarray | slice, device: torch.device) -> tuple[Tensor, Tensor]:
     """The photos' colours [R, 3], and 0 where they are masked or else 1 [R, 1]."""
-    colours, alphas, usable = (torch.from_numpy(values).to(device) for values in photos.colours(pixels))
+    colours, alphas, usable = (torch.from_numpy(values).to(device) for values in table.colours(pixels))
     return colours + 1 - alphas, usable
 
 
-def mean_colour_of(photos: Photos, device: torch.device, count: int = 2**18) -> Tensor:
+def mean_colour_of(table: PixelTable, device: torch.device, count: int = 2**18) -> Tensor:
     """The mean [3] of `count` pixels from all over the photos: a guess that any field should beat."""
-    pixels = spread_items(first=0, count=count, seed=0, total=photos.pixel_count)
-    colours, usable = truth_on_white(photos, pixels, device)
+    pixels = spread_items(first=0, count=count, seed=0, total=len(table))
+    colours, usable = truth_on_white(table, pixels, device)
     return (colours * usable).sum(0) / usable.sum()
 
 
 def score_view(
     model: Field,
-    photos: Photos,
+    photos: PosedCapture,
     view: int,
     mean_colour: Tensor,
     config: Config,
@@ -800,14 +981,14 @@ def score_view(
 ) -> dict[str, float]:
     """On all of a view's pixels or on a fixed sample, without those that are masked. `card` gets the scores too."""
     card = card or Scorecard()
-    pixels = photos.pixels_of(view)
+    camera, table = photos.cameras[view], photos.pixels
+    pixels = np.arange(math.prod(camera.size))
     if not full_scale:
         pixels = np.sort(random_for("eval", view).permutation(pixels)[: config.data.num_points])
-    predicted = render_pixels(model, photos, pixels, config).colour
-    truth, usable = truth_on_white(photos, pixels, predicted.device)
+    predicted = render_pixels(model, camera, pixels, table.has_alpha, config).colour
+    truth, usable = truth_on_white(table, table.starts[view] + pixels, predicted.device)
     if full_scale:
-        width, height = photos.widths_heights[view]
-        predicted, truth, usable = (values.view(height, width, -1) for values in (predicted, truth, usable))
+        predicted, truth, usable = (values.view(*camera.size, -1) for values in (predicted, truth, usable))
     guesses = {"psnr_mean_colour": mean_colour}
     scores = metrics.masked_scores(predicted, truth, usable, guesses, with_ssim=full_scale, lpips=card.lpips)
     card.add((view,), scores, predicted * usable, truth * usable, view=photos.photos[view].name)
@@ -816,7 +997,7 @@ def score_view(
 
 def evaluate(
     model: Field,
-    photos: Photos,
+    photos: PosedCapture,
     mean_colour: Tensor,
     config: Config,
     max_eval: int | None,
@@ -839,14 +1020,14 @@ def warn_of_fog(scores: dict[str, float]) -> None:
         )
 
 
-def visualize(model: Field, photos: Photos, config: Config, max_eval: int | None) -> Image | None:
+def visualize(model: Field, photos: PosedCapture, config: Config, max_eval: int | None) -> Image | None:
     """A row for each of up to two views. Depth runs from near (bright) to far; no specular colour is mid-grey."""
     if ranks.rank() > 0:
         return None
     rows = []
     for view in until_stopped(iter(evenly_spaced(len(photos), min(max_eval or 2, 2)))):
-        out = render_view(model, photos, view, config)
-        truth, usable = truth_on_white(photos, photos.pixels_of(view), out.colour.device)
+        out = render_view(model, photos.cameras[view], photos.pixels.has_alpha, config)
+        truth, usable = truth_on_white(photos.pixels, photos.pixels.of(view), out.colour.device)
         row = {
             "truth": (truth * usable).view_as(out.colour),
             "render": out.colour,
@@ -858,52 +1039,73 @@ def visualize(model: Field, photos: Photos, config: Config, max_eval: int | None
     return pictures.grid(rows) if rows and not ranks.signals_received else None
 
 
-def export_renders(
-    model: Field,
-    train_set: Views,
-    photos: Views | None,
-    config: Config,
-    limit: int | None,
-    folder: Path,
-    path: Path | None = None,
-    all_poses: np.ndarray | None = None,
-) -> None:
-    """The test views if there are `photos`, and a film along the cameras in the file `path`, or among the photos."""
+class Rig(NamedTuple):
+    """The photos' cameras, at the size of their files. A checkpoint keeps them, for exports without the photos."""
+
+    train: list[Camera]
+    held_out: list[Camera]
+    has_alpha: bool
+
+    @staticmethod
+    def of(train_set: PosedCapture, held_out: PosedCapture) -> "Rig":
+        cameras = [[photo.camera for photo in capture.photos] for capture in (train_set, held_out)]
+        return Rig(cameras[0], cameras[1], train_set.pixels.has_alpha)
+
+    def state(self) -> dict[str, Any]:
+        def stored(cameras: list[Camera]) -> dict[str, Any]:
+            return {
+                "poses": torch.from_numpy(poses_of(cameras)),
+                "widths_heights": torch.tensor([camera.size[::-1] for camera in cameras]),
+                "pinholes": torch.from_numpy(np.array([camera.relative_pinhole for camera in cameras])),
+                "distortions": torch.from_numpy(np.array([camera.distortion for camera in cameras])),
+                "has_alpha": self.has_alpha,
+            }
+
+        return {"cameras": [stored(self.train), stored(self.held_out)]}
+
+    @staticmethod
+    def from_state(checkpoint: dict[str, Any]) -> "Rig":
+        def restored(state: dict[str, Any]) -> Iterator[Camera]:
+            columns = (state[key].numpy() for key in ("poses", "widths_heights", "pinholes", "distortions"))
+            for pose, (width, height), pinhole, distortion in zip(*columns, strict=True):
+                yield Camera(pose, (1, 1), pinhole, distortion).resized((int(height), int(width)))
+
+        train, held_out = checkpoint["cameras"]
+        return Rig(list(restored(train)), list(restored(held_out)), train["has_alpha"])
+
+
+def export_views(model: Field, photos: PosedCapture, config: Config, limit: int | None, folder: Path) -> None:
+    for view in progress(ranks.my_share(evenly_spaced(len(photos), limit)), "test views"):
+        out = render_view(model, photos.cameras[view], photos.pixels.has_alpha, config)
+        name = file_name(Path(photos.photos[view].name).stem)
+        pictures.save_view(folder / f"{view:03d}_{name}.png", out.colour, out.depth[..., 0])
+    ranks.say(f"wrote the test views and their depths to {folder}")
+
+
+def export_video(model: Field, rig: Rig, config: Config, path: Path | None, folder: Path) -> None:
+    """Along the cameras in the file `path`, or else among the photos."""
     data = config.data
-    film = None
-    rate: float = FRAMES_A_SECOND
-    if path:  # first, so that a fault in the file shows at once
-        all_poses = train_set.poses if all_poses is None else all_poses
-        film, rate = filming.film_from_file(path, train_set, all_poses, data.film_size, data.path_frame == "viewer")
-    elif data.film_frames:
-        film = filming.automatic_film(train_set, model.space, data.film_frames, data.film_size)
-
-    if photos:
-        for view in progress(ranks.my_share(evenly_spaced(len(photos), limit)), "test views"):
-            colour, depth = render_depth(model, photos, view, config)
-            image = pictures.to_pillow(colour)
-            name = file_name(Path(photos.photos[view].name).stem)
-            file = pictures.beside_other_sizes(folder / f"{view:03d}_{name}.png", image)
-            pictures.save_picture(file, image)
-            write_atomically(file.with_name(f"{file.stem}_depth.npy"), npy_bytes(depth.numpy()))
-        ranks.say(f"wrote the test views and their depths to {folder}")
-
-    if film and data.film_frames and ranks.rank() == 0:
-        width, height = film.widths_heights[0].tolist()
-        file = folder / f"{file_name(path.stem) if path else 'film'}_{len(film)}_frames_{width}x{height}.mp4"
-        frames = (render_view(model, film, view, config).colour for view in progress(range(len(film)), "film"))
-        save_film(file, frames, (height, width), rate)
-        ranks.say(f"wrote {file}")
+    space = model.space
+    if path:
+        video = videos.video_from_file(path, rig.train + rig.held_out, data.film_size, data.path_frame == "viewer")
+    else:
+        depth = 2 * space.unit() * (space.near if space.kind == "frustum" else 1)
+        cameras = [camera.reduced(data.downscale) for camera in rig.train]
+        video = videos.video_among(cameras, depth, data.film_frames, data.film_size)
+    frames = (render_view(model, camera, rig.has_alpha, config).colour for camera in progress(video.cameras, "video"))
+    videos.save_video(folder / video.name, frames, video.cameras[0].size, video.frames_a_second)
+    ranks.say(f"wrote {folder / video.name}")
 
 
-def export_surface(model: Field, train_set: Views, config: Config, folder: Path) -> None:
+def export_surface(model: Field, rig: Rig, config: Config, folder: Path) -> None:
     """What the training views show, fused, in the capture's own coordinates."""
-    views = fusion.views_to_fuse(train_set)
-    maps = [render_depth(model, views, view, config) for view in progress(range(len(views)), "depth maps")]
-    surface = fusion.fuse(views, maps, deepcopy(model.space).cpu(), model.grid.width, config.data.max_faces)
-    write_glb(folder / "mesh.glb", surface.vertices, surface.faces, surface.colours)
-    write_ply(folder / "points.ply", surface.vertices, surface.colours, double=True)
-    ranks.say(f"wrote mesh.glb, of {len(surface.faces):,} triangles, and points.ply to {folder}")
+    cameras = fusion.cameras_to_fuse([camera.reduced(config.data.downscale) for camera in rig.train])
+    maps = []
+    for camera in progress(cameras, "depth maps"):
+        out = render_view(model, camera, rig.has_alpha, config)
+        maps.append(fusion.DepthMap(camera, out.colour, out.depth[..., 0]))
+    surface = fusion.fuse(maps, deepcopy(model.space).cpu(), model.grid.width, config.data.max_faces)
+    fusion.write_surface(folder, surface)
 
 
 # ---- Training --------------------------------------------------------------------------------------------------------
@@ -1081,21 +1283,12 @@ def protocol(data: DataConfig, args: argparse.Namespace) -> dict[str, Any]:
     return flags | {f"data.{key}": getattr(data, key) for key in keys}
 
 
-def export(
-    model: Field,
-    train_set: Views,
-    held_out: Views,
-    config: Config,
-    args: argparse.Namespace,
-    folder: Path,
-) -> None:
-    """--render and --export."""
-    if args.render:
-        photos = held_out if isinstance(held_out, Photos) else None
-        all_poses = np.concatenate([train_set.poses, held_out.poses])
-        export_renders(model, train_set, photos, config, args.max_eval, folder / "render", args.path, all_poses)
+def export(model: Field, rig: Rig, config: Config, args: argparse.Namespace, folder: Path) -> None:
+    """The video of --render, and --export. They need no photos."""
+    if args.render and config.data.film_frames and ranks.rank() == 0:
+        export_video(model, rig, config, args.path, folder / "render")
     if args.export and ranks.rank() == 0:
-        export_surface(model, train_set, config, folder / "export")
+        export_surface(model, rig, config, folder / "export")
 
 
 def export_without_photos(config: Config, args: argparse.Namespace, device: torch.device, folder: Path) -> None:
@@ -1107,12 +1300,16 @@ def export_without_photos(config: Config, args: argparse.Namespace, device: torc
     require("cameras" in stored, f"{path} holds no cameras; name its scene's folder after CONFIG")
     if args.render:
         ranks.say("the photos are not at hand, so there are no test views")
-    train_set, held_out = (Views.from_state(state, config.data.downscale) for state in stored["cameras"])
-    export(model, train_set, held_out, config, args, folder)
+    export(model, Rig.from_state(stored), config, args, folder)
 
 
 def use_checkpoint(
-    model: Field, train_set: Photos, held_out: Photos, config: Config, args: argparse.Namespace, folder: Path
+    model: Field,
+    train_set: PosedCapture,
+    held_out: PosedCapture,
+    config: Config,
+    args: argparse.Namespace,
+    folder: Path,
 ) -> None:
     """The exports and --eval-only."""
     device = model.grid.table.device
@@ -1120,12 +1317,14 @@ def use_checkpoint(
     stored = load_weights(model, path, config, partial=args.partial)
     warn_of_other_data(ever_trained_on(stored), train_set.identities(), held_out.identities())
     warn_of_changed_contents(stored, train_set.contents())
-    export(model, train_set, held_out, config, args, folder)
+    export(model, Rig.of(train_set, held_out), config, args, folder)
+    if args.render:
+        export_views(model, held_out, config, args.max_eval, folder / "render")
     if args.eval_only:
         split = "test" if args.test or args.render else "val"
         lpips = load_lpips(config.training.vgg, device) if args.lpips else None
         card = Scorecard(lpips, folder if args.save_images else None)
-        mean_colour = mean_colour_of(train_set, device)
+        mean_colour = mean_colour_of(train_set.pixels, device)
         scores = evaluate(model, held_out, mean_colour, config, args.max_eval, args.full_scale, card)
         data = fingerprint_held_out(held_out.identities(), held_out.contents())
         about = Evaluation(Path(__file__).stem, config, path, stored, split, data, protocol(config.data, args))
@@ -1150,7 +1349,9 @@ def main() -> None:
         export_without_photos(config, args, device, folder)
         return
     lpips = load_lpips(training.vgg, device) if args.lpips else None  # first, so that a failed download shows at once
-    train_set, held_out, space = open_photos(config.data, split)
+    train_set, held_out, points = open_photos(config.data, split)
+    space = fit_space(train_set, points)
+    ranks.say(f"bounds: {space.extra_repr()}")
     torch.manual_seed(seed_from(config.seed, "weights"))
     model = Field(config.model, space.to(device))
     describe_model(model, args.print_model)
@@ -1161,7 +1362,7 @@ def main() -> None:
     if args.speed_test:
         for_each_rank = max(training.batch_size // args.speed_test // ranks.world_size(), 1)
         training.batch_size = for_each_rank * ranks.world_size()
-    batch_at = partial(make_batch, train_set, config, ranks.my_slots(training.batch_size))
+    batch_at = partial(make_batch, train_set.pixels, config, ranks.my_slots(training.batch_size))
     optimizer = make_optimizer(model, training)
     scaler = GradScaler(device.type, enabled=autocast(training, device).fast_dtype == torch.float16)
     if args.speed_test:
@@ -1172,13 +1373,13 @@ def main() -> None:
 
     require(args.full_scale or training.model_selection_metric != "ssim", "selecting by ssim needs --full-scale")
     require(args.lpips or training.model_selection_metric != "lpips", "selecting by lpips needs --lpips")
-    mean_colour = mean_colour_of(train_set, device)
+    mean_colour = mean_colour_of(train_set.pixels, device)
     files = train_set.identities()
 
     # If the folder holds a run, this restores its model, optimizer and scaler.
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
-    cameras = {"cameras": [train_set.state(), held_out.state()]}
-    run = Run(folder, Path(__file__).stem, config, files, cameras.copy, train_set.contents(), **parts)
+    rig = Rig.of(train_set, held_out)
+    run = Run(folder, Path(__file__).stem, config, files, rig.state, train_set.contents(), **parts)
     run.score_on(held_out.identities(), len(held_out), held_out.contents(), full_scale=args.full_scale)
     if args.checkpoint and not run.resumed:
         run.trained_on = ever_trained_on(load_weights(model, args.checkpoint, config, partial=args.partial))
@@ -1203,7 +1404,7 @@ def main() -> None:
             batch = next(batches)
             loaded = time.perf_counter()
             if it - 1 in training.refine_at:
-                is_refined = refine(model, optimizer, train_set, config, it - 1)
+                is_refined = refine(model, optimizer, train_set.pixels, config, it - 1)
                 if not is_refined:  # a stop signal came
                     run.save(final=True)
                     break
@@ -1223,7 +1424,7 @@ def main() -> None:
         stop = ranks.stop_requested()
 
         if last or due(it, training.print_every):
-            log.training(epoch=it * training.batch_size / train_set.pixel_count, lr=get_lr(max(it - 1, 0), training))
+            log.training(epoch=it * training.batch_size / len(train_set.pixels), lr=get_lr(max(it - 1, 0), training))
         if stop or last or validate or draw or backup or due(it, training.checkpoint_every):
             run.save(backup, final=stop or last)  # first, so that a death during the evaluation loses nothing
         if validate and not stop:

@@ -43,9 +43,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -60,7 +61,7 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from common.core import ranks
-from common.core.checkpoint import load_weights, peek, read_on_first_rank
+from common.core.checkpoint import load_state, load_weights, peek, read_checkpoint, read_on_first_rank
 from common.core.config import (
     CONFIGS,
     Count,
@@ -70,13 +71,15 @@ from common.core.config import (
     Unscored,
     Weight,
     Whole,
+    convert,
     describe_config,
+    flatten,
     list_keys,
     load_config,
     split_overrides,
 )
 from common.core.device import spare_cores, tune_cpu
-from common.core.errors import reading, require, run_main
+from common.core.errors import UserError, reading, require, run_main
 from common.core.files import npz_bytes, write_atomically
 from common.core.loader import (
     evenly_spaced,
@@ -91,21 +94,45 @@ from common.core.loader import (
     until_stopped,
 )
 from common.core.ranks import progress
-from common.data.cloud_sets import MESH_POINTS, Cloud, built_in_clouds, draw_points, folder_clouds, measure, rescaled
-from common.data.prepared import check_splits
+from common.data.cache import digest_of
+from common.data.conditions import (
+    EMBEDDED,
+    ByClass,
+    ByEmbedding,
+    ByVoxels,
+    Conditions,
+    Prompt,
+    Renders,
+    clean_caption,
+    condition_keys,
+    leave_out,
+    read_picture,
+    with_embeddings,
+)
+from common.data.shapes import (
+    MESH_POINTS,
+    Shape,
+    built_in_clouds,
+    built_in_meshes,
+    check_splits,
+    draw_points,
+    fit_file,
+    folder_clouds,
+    folder_labels,
+    folder_meshes,
+    measure_points,
+    measure_tokens,
+    of_categories,
+    rescaled,
+    with_tokens,
+)
 from common.evaluation import pictures
 from common.evaluation.cloud_metrics import SampleScorer, chamfer
-from common.evaluation.meshing import check_export
+from common.evaluation.meshing import check_export, surface_points, write_meshes
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
-from common.evaluation.shape_pictures import render_primitives, sheet
+from common.evaluation.shape_pictures import draw_cloud, draw_prompt, render_colour, render_primitives, sheet
 from common.formats.clouds import read_cloud, write_samples
-from common.geometry.blends import paired, slerp
 from common.geometry.primitives import Primitives
-from common.methods import primitive_latents, prompts
-from common.methods.conditions import ByVoxels, complete, kind_of, read_condition
-from common.methods.encoders import Encoder
-from common.methods.penalty import weight_penalty
-from common.nn.ode import solve_to_zero
 from common.nn.optimizers import Adamax, Muon
 from common.training import speed
 from common.training.log import Log, describe_model, json_row
@@ -233,9 +260,7 @@ class TrainingConfig:
     condition_drop: Fraction = 0.1  # the share of shapes that train without their condition
     distances: tuple[Literal["emd", "emd_sq"], ...] = ()  # for more scores beside Chamfer's
     eval_draws: Count = 1  # of samples, whose scores are averaged
-    model_selection_metric: Literal["1nna", "mmd", "cov", "points_denoising"] = (
-        "1nna"  # selects model_best.pt in stage two
-    )
+    model_selection_metric: Literal["1nna", "mmd", "cov", "points_denoising"] = "1nna"  # selects it in stage two
     model_selection_mode: Literal["maximize", "minimize"] = "minimize"
 
     mixed_prec: bool = True  # bf16 on a GPU, or fp16 if it lacks that; nothing on a CPU
@@ -260,19 +285,18 @@ class Config:
     training: TrainingConfig = field(default_factory=TrainingConfig)
 
     def __post_init__(self) -> None:
-        check_export(self.data)
+        check_export(self.data.max_faces, self.data.texture_size, self.data.grid)
         model = self.model
         training = self.training
-        widths = {"vae.global_width": model.vae.global_width, "vae.width": model.vae.width}  # of networks with heads
         if model.vae_checkpoint:
-            widths = {"prior.global_width": model.prior.global_width}
-        widths["prior.width"] = model.prior.width
-        for key, width in widths.items():
-            require(width % model.head_width == 0, f"model.{key} must be a multiple of model.head_width")
-        if model.vae_checkpoint:
+            widths = {"prior.global_width": model.prior.global_width}  # of networks with heads
             for key in ("vae_steps", "joint_vae_lr"):
                 require(not getattr(training, key), f"training.{key} must be 0, as model.vae_checkpoint brings the VAE")
             require(model.prior.condition != "voxels", "model.prior.condition=voxels is for point clouds only")
+        else:
+            widths = {"vae.global_width": model.vae.global_width, "vae.width": model.vae.width}
+        for key, width in (widths | {"prior.width": model.prior.width}).items():
+            require(width % model.head_width == 0, f"model.{key} must be a multiple of model.head_width")
         if self.data.dataset == "demo":
             path = self.data.path
             require(not path, f"data.dataset is demo, which reads no files, yet the data path is {path}")
@@ -305,10 +329,23 @@ class Batch(NamedTuple):
     condition: Tensor | None = None  # [B, K + 1]: K numbers and a 1, or all 0 where the condition is dropped
 
 
-def open_shapes(data: DataConfig) -> dict[str, list[Cloud]]:
+class Layout(NamedTuple):
+    """What making a batch needs to know of the model."""
+
+    draw_tokens: Callable[..., Tensor]  # [1, P, C] of a shape and an `rng`; with `all_points`, as many as it takes
+    global_shape: tuple[int, int]  # the tokens and channels of one shape's `Latents`
+    points_shape: tuple[int, int]
+    global_draws: int  # of time and noise, for each global latent
+
+
+def stored_tokens(shape: Shape, rng: np.random.Generator, all_points: bool = False) -> Tensor:
+    return torch.from_numpy(shape.tokens())[None]
+
+
+def open_shapes(data: DataConfig) -> dict[str, list[Shape]]:
     """The train, val and test split, as point clouds."""
     if data.dataset == "demo":
-        shapes = built_in_clouds(data.demo_shapes, data.categories)
+        shapes = of_categories(built_in_clouds(data.demo_shapes), data.categories)
     else:
         shapes = folder_clouds(data.path, data.cache_dir, data.categories)
     if data.rescale:
@@ -316,35 +353,47 @@ def open_shapes(data: DataConfig) -> dict[str, list[Cloud]]:
     return shapes
 
 
-def open_meshes(config: Config, vae: "PrimitiveVAE") -> dict[str, list[Cloud]]:
+def open_meshes(data: DataConfig, vae: "PrimitiveVAE") -> dict[str, list[Shape]]:
     """The same for meshes. Each has the VAE's tokens to train on, and points on its surface to score by."""
-    count = config.model.primitives.count
-    return primitive_latents.encoded_shapes(config.data, count, vae.encode, vae.state_dict())
+    count = vae.description.count
+    if data.dataset == "demo":
+        shapes = of_categories(built_in_meshes(data.demo_shapes, count), data.categories)
+    else:
+        shapes = of_categories(folder_meshes(data.path, data.cache_dir, count), data.categories)
+    every_shape = [shape for part in shapes.values() for shape in part]
+    if any(folder_labels(Path(shape.name))[1] for shape in every_shape):
+        ranks.warn("folders named train, val or test do not count here: meshes are split by a hash, as for their VAE")
+    for shape in every_shape:
+        problem = f"{shape.name} has {shape.size} primitives, and the VAE's data.num_prims is {count}"
+        require(shape.size == count, problem)
+    shapes = with_tokens(shapes, data.cache_dir, vae.encode, vae.state_dict().values())
+    return {
+        split: [shape._replace(points=partial(fitted_surface, shape, data.num_points)) for shape in part]
+        for split, part in shapes.items()
+    }
 
 
-def conditions_of(clouds: Sequence[Cloud], config: Config) -> Tensor | None:
+@lru_cache(maxsize=2048)
+def fitted_surface(shape: Shape, count: int) -> np.ndarray:
+    return surface_points(shape.fit()[0], count)
+
+
+def kind_of(prior: PriorConfig) -> Conditions | None:
+    kinds: dict[str, Conditions] = {
+        "class": ByClass(prior.classes),
+        "voxels": ByVoxels(prior.voxels, prior.voxel_box or (0, 0, 0, 1)),
+        **dict.fromkeys(EMBEDDED, ByEmbedding(prior.embedding_size, prior.embedding_scale)),
+    }
+    return kinds.get(prior.condition)
+
+
+def conditions_of(shapes: Sequence[Shape], config: Config) -> Tensor | None:
     """The clouds' own conditions [B, K + 1], if the model takes any."""
     kind = kind_of(config.model.prior)
-    if not kind or not clouds:
+    if not kind or not shapes:
         return None
-    vectors = np.stack([kind.of(cloud) for cloud in clouds])
+    vectors = np.stack([kind.of(shape) for shape in shapes])
     return F.pad(torch.from_numpy(vectors), (0, 1), value=1)
-
-
-def draw_tokens(cloud: Cloud, config: Config, rng: np.random.Generator, all_points: bool = False) -> Tensor:
-    """[1, P, C]: a mesh's tokens, or random points of a cloud. `all_points` gives as many such pieces as it takes."""
-    if config.model.vae_checkpoint:
-        return torch.from_numpy(cloud.tokens())[None]
-    return draw_points(cloud, config.data.num_points, rng, all_points)
-
-
-def latent_shapes(config: Config) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The tokens and channels of one shape's `Latents`."""
-    if config.model.vae_checkpoint:
-        primitives = config.model.primitives
-        return (primitives.count, 4), (primitives.count, primitives.latent_size)
-    vae = config.model.vae
-    return (1, vae.global_size), (config.data.num_points, 3 + vae.point_features)
 
 
 def normal(rngs: Sequence[np.random.Generator], *shape: int) -> Tensor:
@@ -358,12 +407,12 @@ def draw_angles(rngs: Sequence[np.random.Generator], count: int, log_noise: tupl
     return (mean + deviation * normal(rngs, count, 1)).exp().atan()
 
 
-def add_noise(points: Tensor, config: Config, rngs: Sequence[np.random.Generator], it: int) -> Batch:
+def add_noise(
+    points: Tensor, layout: Layout, training: TrainingConfig, rngs: Sequence[np.random.Generator], it: int
+) -> Batch:
     """A batch of the points with all the random numbers that a step needs, so that the model draws none."""
-    training = config.training
-    global_shape, points_shape = latent_shapes(config)
+    _, global_shape, points_shape, draws = layout
     global_tokens, global_channels = global_shape
-    draws = 1 if config.model.vae_checkpoint else training.global_draws
     posterior_noise = Latents(normal(rngs, *global_shape), normal(rngs, *points_shape))
     noise = Latents(normal(rngs, draws * global_tokens, global_channels), normal(rngs, *points_shape))
     global_angles = draw_angles(rngs, draws, training.global_log_noise)
@@ -371,26 +420,127 @@ def add_noise(points: Tensor, config: Config, rngs: Sequence[np.random.Generator
     return Batch(points, posterior_noise, noise, Latents(global_angles, points_angles), it)
 
 
-def make_batch(clouds: Sequence[Cloud], config: Config, slots: range, it: int) -> Batch:
+def make_batch(shapes: Sequence[Shape], layout: Layout, config: Config, slots: range, it: int) -> Batch:
     """One rank's part of batch `it`. Each shape depends only on the seed and its place in the stream."""
 
     def read(index: int, rng: np.random.Generator) -> tuple[Tensor, Any]:
-        cloud = clouds[index]
-        if cloud.prompt:  # it may have several
-            cloud = cloud._replace(embedding=partial(cloud.embedding, rng))
-        return draw_tokens(cloud, config, rng), conditions_of([cloud], config)
+        shape = shapes[index]
+        if shape.prompt:  # it may have several
+            shape = shape._replace(embedding=partial(shape.embedding, rng))
+        return layout.draw_tokens(shape, rng=rng), conditions_of([shape], config)
 
     rngs = [random_for(config.seed, "train", it, slot) for slot in slots]
     examples = []
     for slot, rng in zip(slots, rngs, strict=True):
-        index = item_at(it * config.training.batch_size + slot, config.seed, (len(clouds),))
-        examples.append(read_or_replace(partial(read, rng=rng), index, len(clouds)))
+        index = item_at(it * config.training.batch_size + slot, config.seed, (len(shapes),))
+        examples.append(read_or_replace(partial(read, rng=rng), index, len(shapes)))
     points, conditions = zip(*examples, strict=True)
-    batch = add_noise(torch.cat(points), config, rngs, it)
+    batch = add_noise(torch.cat(points), layout, config.training, rngs, it)
     if config.model.prior.condition == "none":
         return batch
     is_kept = torch.tensor([rng.random() >= config.training.condition_drop for rng in rngs])
     return batch._replace(condition=torch.cat(conditions) * is_kept[:, None])
+
+
+# ---- Data: prompts ---------------------------------------------------------------------------------------------------
+
+RENDER_SIDE = 112  # pixels
+ELEVATIONS = (0.1, 0.7)  # radians, between which renders look down
+ENCODERS = {"text": "sentence-transformers/all-MiniLM-L6-v2", "image": "facebook/dinov2-small"}
+LONGEST_TEXT = 512  # tokens, if the model states no limit
+
+
+class Encoder:
+    """A frozen model, from the Hugging Face hub or a folder, that turns sentences or pictures into vectors.
+
+    `kind` is text or image. Of a model that reads both, such as CLIP or SigLIP, only that tower is run. The vectors are
+    cached under `digest`, so a copy that computes them otherwise should add to that.
+    """
+
+    def __init__(self, kind: str, name: str | None, device: torch.device) -> None:
+        try:
+            import transformers
+        except ModuleNotFoundError as error:
+            raise UserError(
+                f"model.prior.condition={kind} needs transformers; run: pip install transformers"
+            ) from error
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self.kind = kind
+        self.name = name or ENCODERS[kind]
+        source = str(Path(self.name).expanduser())
+        reader: Any = transformers.AutoTokenizer if kind == "text" else transformers.AutoImageProcessor
+        try:
+            model, found = transformers.AutoModel.from_pretrained(
+                source, trust_remote_code=False, output_loading_info=True
+            )
+            self.model = model.get_encoder() if model.config.is_encoder_decoder else model
+            self.tower = getattr(self.model, f"get_{kind}_features", None)
+            fits = self.tower or self.model.main_input_name == {"text": "input_ids", "image": "pixel_values"}[kind]
+            require(fits, f"model.prior.encoder is {self.name}, which reads no {kind}")
+            self.reader = reader.from_pretrained(source, trust_remote_code=False)
+        except ImportError as error:  # such as SigLIP's tokenizer, without sentencepiece
+            raise UserError(f"cannot load {self.name}: {str(error).strip().split('. ')[0]}") from error
+        except (OSError, ValueError) as error:
+            cause = str(error).strip().splitlines()[0]
+            problem = f"cannot load the {kind} encoder {self.name} ({cause})"
+            raise UserError(f"{problem}; model.prior.encoder names a model on the hub, or a folder") from error
+        absent = sorted(found["missing_keys"])  # which would be random, and others at each start
+        needed = [key for key in absent if not key.startswith("pooler.")]
+        require(not needed, f"the encoder {self.name} lacks weights, such as {', '.join(needed[:2])}")
+        if absent:  # as in a classifier's checkpoint
+            self.model.pooler = None
+        self.model.float().eval()
+        self.digest = digest_of(*(digest_of(x.numpy().tobytes()).encode() for x in self.model.state_dict().values()))
+        self.model.to(device)
+
+    def _inputs(self, prompts: Sequence[str | Image]) -> Any:
+        if self.kind == "image":
+            return self.reader(images=list(prompts), return_tensors="pt")
+        longest = min(self.reader.model_max_length, LONGEST_TEXT)
+        padding = "max_length" if self.tower else "longest"  # SigLIP reads its last place
+        return self.reader(list(prompts), padding=padding, truncation=True, max_length=longest, return_tensors="pt")
+
+    @torch.no_grad()
+    def __call__(self, prompts: Sequence[str | Image]) -> np.ndarray:
+        """Unit vectors [N, E]: a tower's output, the mean of a sentence's tokens, or a picture's pooled features."""
+        inputs = self._inputs(prompts).to(self.model.device)
+        output = (self.tower or self.model)(**inputs)
+        if self.kind == "text" and not self.tower:
+            vectors = (output.last_hidden_state * inputs["attention_mask"][..., None]).sum(1)
+        elif output.get("pooler_output") is None:
+            vectors = output.last_hidden_state[:, 0]  # the class token
+        else:
+            vectors = output.pooler_output.flatten(1)
+        return F.normalize(vectors, dim=1).cpu().numpy()
+
+
+def open_encoder(prior: PriorConfig, earlier: dict[str, Any], device: torch.device) -> Encoder:
+    """The one that the config names, or else that of an `earlier` model.prior section, whose weights it must have."""
+    encoder = Encoder(prior.condition, prior.encoder or earlier.get("encoder"), device)
+    is_same = earlier.get("encoder_digest") in (None, encoder.digest)
+    problem = f"model.prior.encoder is {encoder.name}, whose weights are not those that this run trained with"
+    require(is_same, f"{problem}; for another encoder, start from a checkpoint that has none")
+    return encoder
+
+
+def random_side(shape: Shape, view: int) -> tuple[tuple[float, float, float], np.random.Generator]:
+    """The direction towards a render's eye, and its generator. They depend on the shape and on `view` alone."""
+    rng = random_for("render", shape.identity, view)
+    azimuth = rng.uniform(0, 2 * math.pi)
+    elevation = rng.uniform(*ELEVATIONS)
+    across = math.cos(elevation)
+    return (math.cos(azimuth) * across, math.sin(elevation), math.sin(azimuth) * across), rng
+
+
+def render_cloud(shape: Shape, view: int, up: str) -> Image:
+    towards, rng = random_side(shape, view)
+    return pictures.to_pillow(draw_cloud(draw_points(shape, 2048, rng)[0], 2 * RENDER_SIDE, up, towards))
+
+
+def render_mesh(shape: Shape, view: int, up: str) -> Image:
+    towards, _ = random_side(shape, view)
+    return pictures.to_pillow(render_colour(shape.fit()[0], RENDER_SIDE, towards, up))
 
 
 # ---- Networks --------------------------------------------------------------------------------------------------------
@@ -533,27 +683,69 @@ class VAE(nn.Module):
         return self.outline(global_latent).view(len(global_latent), -1, 3)
 
 
+class StoredVAE(NamedTuple):
+    path: Path
+    config: dict[str, Any]  # the keys that shape it
+    weights: dict[str, Tensor]
+    script: str | None  # that trained it; None for the priors' own copy, which was checked when they took it
+    probe: dict[str, Tensor]  # what that script made of fixed cubes, if it said
+
+
+def find_vae(path: Path, earlier: dict[str, Any]) -> StoredVAE:
+    """The copy in an `earlier` checkpoint of the priors, or else the VAE in the checkpoint at `path`."""
+    kept = flatten(earlier.get("config", {})).get("model.primitives.vae")
+    if kept:
+        ranks.say(f"the priors' checkpoint holds their VAE, so {path} is not read")
+        weights = {name: weight for name, weight in earlier["model"].items() if name.startswith("vae.")}
+        weights = {name.removeprefix("vae.network."): weight for name, weight in weights.items()}
+        return StoredVAE(path, json.loads(kept), weights, None, {})
+    require(path.is_file(), f"model.vae_checkpoint is {path}, which is no file; train_vae.py writes one")
+    checkpoint = read_checkpoint(path)
+    data = checkpoint["config"]["data"]
+    keys = ("num_prims", "incl_srt")
+    require(data.keys() >= set(keys), f"model.vae_checkpoint is {path}, which train_vae.py did not write")
+    config = {"data": {key: data[key] for key in keys}, "model": checkpoint["config"]["model"]}
+    probe = {key: value for key, value in checkpoint.items() if key.startswith("probe_")}
+    return StoredVAE(path, config, checkpoint["model"], checkpoint["script"], probe)
+
+
+def rebuild_vae(stored: StoredVAE, script: ModuleType) -> tuple[Any, Any]:
+    """The VAE and its config, by the classes of `script`: train_vae.py or a copy, which must compute the same."""
+    path = stored.path
+    try:
+        config = convert(script.Config, stored.config)
+        vae = script.VAE(config)
+        load_state(vae, stored.weights, path)
+        if stored.probe:
+            for key, ours in script.probe(vae, config.data.incl_srt).items():
+                theirs = stored.probe[key]
+                is_same = ours.shape == theirs.shape and (ours - theirs).norm() <= 1e-3 * theirs.norm()
+                require(is_same, "its results differ")
+    except UserError as error:
+        author = f"{stored.script}.py" if stored.script not in (None, script.__name__) else "another version of it"
+        problem = f"{script.__name__}.py does not build the VAE in {path}, which comes from {author} ({error})"
+        raise UserError(f"{problem}; in PrimitiveVAE, import the script that trained it as train_vae") from error
+    if stored.script not in (None, script.__name__):
+        verdict = "they compute the same" if stored.probe else "if its model differs, import it in PrimitiveVAE"
+        ranks.warn(f"{path} comes from {stored.script}.py, and {script.__name__}.py builds it here; {verdict}")
+    return vae.eval().requires_grad_(False), config
+
+
 class PrimitiveVAE(nn.Module):
     """train_vae.py's VAE, between primitives and tokens [P, C]: a cube's centre, its half-width, then its latent."""
 
     chunk = 256  # patches in one pass
 
-    def __init__(self, config: ModelConfig, earlier: dict[str, Any]) -> None:
-        """Takes the copy in an `earlier` checkpoint of this script, or else `model.vae_checkpoint`'s.
-
-        It describes that VAE in `config.primitives`.
-        """
+    def __init__(self, stored: StoredVAE) -> None:
         super().__init__()
         import train_vae  # for a VAE from a changed copy of that script: import train_mine as train_vae
 
-        path = Path(config.vae_checkpoint or "").expanduser()
-        stored = primitive_latents.find_vae(path, earlier)
-        self.network, vae_config = primitive_latents.rebuild_vae(stored, train_vae, path)
+        self.network, vae_config = rebuild_vae(stored, train_vae)
         self.to_patches = partial(train_vae.normalise, incl_srt=vae_config.data.incl_srt)
         self.from_patches = train_vae.denormalise
         side = train_vae.LATENT_SIDE
         self.grid = (vae_config.model.latent_channels, side, side, side)  # the shape of one latent
-        config.primitives = PrimitivesConfig(vae_config.data.num_prims, math.prod(self.grid), json.dumps(stored.config))
+        self.description = PrimitivesConfig(vae_config.data.num_prims, math.prod(self.grid), json.dumps(stored.config))
 
     def encode(self, primitives: Primitives) -> Tensor:
         primitives = to_device(primitives, next(self.parameters()).device)
@@ -594,12 +786,12 @@ class Conditioner(nn.Module):
         if not self.kind:
             return
         summary_size = self.kind.size
-        if self.local_size:
+        if isinstance(self.kind, ByVoxels):
             hidden = VOXEL_FEATURES // 2
             first = nn.Conv3d(1, hidden, 3, padding=1)
             second = nn.Conv3d(hidden, VOXEL_FEATURES, 3, padding=1)
             self.convs = nn.Sequential(first, nn.SiLU(), second)
-            self.box = nn.Buffer(torch.tensor(prior.voxel_box or (0, 0, 0, 1)), persistent=False)
+            self.box = nn.Buffer(torch.tensor(self.kind.box), persistent=False)
             summary_size = POOLED_SIDE**3 * VOXEL_FEATURES
         self.to_code = mlp(summary_size + 1, 2 * self.code_size, self.code_size)
 
@@ -668,33 +860,16 @@ def diffuse(clean: Tensor, noise: Tensor, angles: Tensor) -> tuple[Tensor, Tenso
 class Priors(nn.Module):
     """The first denoises the global latent. The second denoises the latent points, given the global latent."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    second: Callable[..., Tensor]  # as `first`, with the global latent too
+
+    def __init__(self, conditioner: Conditioner, first: Denoiser, second: Denoiser) -> None:
         super().__init__()
-        prior = config.prior
-        self.of_primitives = bool(config.vae_checkpoint)
-        self.conditioner = Conditioner(prior)
-        code_size = self.conditioner.code_size
-        if self.of_primitives:  # both attend among the primitives, and the second knows the place of each
-            first = Denoiser(4, prior.global_width, prior.global_blocks, code_size, config)
-            second = Denoiser(config.primitives.latent_size, prior.width, prior.blocks, code_size, config, known_size=4)
-        else:  # the first is an MLP, and the second takes the global latent as part of its condition
-            global_size = config.vae.global_size
-            channels = 3 + config.vae.point_features
-            known_size = 3 + VOXEL_FEATURES if self.conditioner.local_size else 0
-            first = Denoiser(global_size, prior.global_width, prior.global_blocks, code_size, config=None)
-            second = Denoiser(channels, prior.width, prior.blocks, global_size + code_size, config, known_size)
+        self.conditioner = conditioner
         self.whole = first  # these two are their names in checkpoints
         self.points = second
 
     def first(self, noisy: Tensor, angles: Tensor, features: ConditionFeatures) -> Tensor:
         return self.whole(noisy, angles, features.code)
-
-    def second(self, noisy: Tensor, angles: Tensor, features: ConditionFeatures, global_latent: Tensor) -> Tensor:
-        if self.of_primitives:
-            return self.points(noisy, angles, features.code, known=global_latent)
-        positions = noisy[..., :3]
-        known = torch.cat([positions, features.near(positions)], 2) if features.near else None
-        return self.points(noisy, angles, torch.cat([global_latent, features.code], 2), known)
 
     def forward(self, latents: Latents, batch: Batch, features: ConditionFeatures, global_latent: Tensor) -> Latents:
         """The errors of both predicted velocities. The second prior is given `global_latent`."""
@@ -707,9 +882,63 @@ class Priors(nn.Module):
         return Latents(global_error, points_error)
 
 
+class CloudPriors(Priors):
+    """The first is an MLP, and the second takes the global latent as part of its condition."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        prior = config.prior
+        conditioner = Conditioner(prior)
+        code_size = conditioner.code_size
+        global_size = config.vae.global_size
+        channels = 3 + config.vae.point_features
+        known_size = 3 + VOXEL_FEATURES if conditioner.local_size else 0
+        first = Denoiser(global_size, prior.global_width, prior.global_blocks, code_size, config=None)
+        second = Denoiser(channels, prior.width, prior.blocks, global_size + code_size, config, known_size)
+        super().__init__(conditioner, first, second)
+
+    def second(self, noisy: Tensor, angles: Tensor, features: ConditionFeatures, global_latent: Tensor) -> Tensor:
+        positions = noisy[..., :3]
+        known = torch.cat([positions, features.near(positions)], 2) if features.near else None
+        return self.points(noisy, angles, torch.cat([global_latent, features.code], 2), known)
+
+
+class PrimitivePriors(Priors):
+    """Both attend among the primitives, and the second knows the place of each."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        prior = config.prior
+        conditioner = Conditioner(prior)
+        code_size = conditioner.code_size
+        first = Denoiser(4, prior.global_width, prior.global_blocks, code_size, config)
+        second = Denoiser(config.primitives.latent_size, prior.width, prior.blocks, code_size, config, known_size=4)
+        super().__init__(conditioner, first, second)
+
+    def second(self, noisy: Tensor, angles: Tensor, features: ConditionFeatures, global_latent: Tensor) -> Tensor:
+        return self.points(noisy, angles, features.code, known=global_latent)
+
+
 # ---- The model, its loss and its optimizer ---------------------------------------------------------------------------
 
 PLACE_NOISE = 0.03  # on the places that the second prior trains with, as those from the first will be no more exact
+
+
+def _unit(matrix: Tensor) -> Tensor:
+    return matrix / matrix.norm().clamp(min=1e-30)
+
+
+def weight_penalty(network: nn.Module) -> Tensor:
+    """The sum of the linear layers' largest singular values, and of the norms' largest gains.
+
+    It keeps a network's Lipschitz constant small (Vahdat and Kautz 2020, "NVAE").
+    """
+    terms = [norm.weight.abs().max() for norm in network.modules() if isinstance(norm, nn.LayerNorm)]
+    for weight in (layer.weight for layer in network.modules() if isinstance(layer, nn.Linear)):
+        with torch.autocast(weight.device.type, enabled=False):
+            gram = _unit(weight.detach().T @ weight.detach())
+            for _ in range(8):  # 256 power iterations, with no state to keep
+                gram = _unit(gram @ gram)
+            terms.append((weight @ gram).norm())
+    return torch.stack(terms).sum()
 
 
 class Output(NamedTuple):
@@ -723,16 +952,35 @@ class Output(NamedTuple):
     penalty: Tensor | None = None
 
 
+class Samples(NamedTuple):
+    clouds: Tensor  # [B, P, 3], in the data's coordinates
+    global_latent: Tensor  # this and the next are their `Latents`
+    points: Tensor
+    evaluations: Tensor  # [B], of both priors together
+
+
 class LatentDiffusion(nn.Module):
-    """A VAE, its priors and their moving average. Each of the two kinds below has its own `run` and `decode`."""
+    """A VAE, its priors and their moving average. The two kinds below hold all that differs for clouds and meshes."""
 
+    layout: Layout
+    reported_channels: slice  # of the latent points, whose moments a sampler's report gives
+    most_compared: int | None  # training shapes, to which samples are compared
+    measure: Callable[[list[Shape]], tuple[Tensor, Tensor]]  # their mean and standard deviation
     run: Callable[..., Output]  # encode a batch; with `decode`, decode it again; with `priors`, find their errors
-    decode: Callable[[Latents], Tensor]  # to clouds [B, points, 3] in the data's coordinates
+    decode: Callable[
+        ..., Tensor
+    ]  # latents, or the first `count` of them, to clouds [B, P, 3] in the data's coordinates
+    encode_file: Callable[..., Latents]  # the means of its latents, as a batch of one
+    positions: Callable[..., Tensor]  # [..., P, 3], of the tokens of some latents
+    reordered: Callable[..., Latents]  # latents with their tokens in another order
+    draw_real: Callable[..., dict[str, Tensor]]  # an `Output` as labelled tiles for `sheet`: clouds, or an image
+    draw_sample: Callable[..., Tensor]  # one such tile
+    write: Callable[..., None]  # samples, into a folder
 
-    def __init__(self, config: Config, vae: Any, shift: Tensor, scale: Tensor) -> None:
+    def __init__(self, config: Config, vae: Any, priors: Priors, shift: Tensor, scale: Tensor) -> None:
         super().__init__()
         self.vae = vae
-        self.priors = Priors(config.model)
+        self.priors = priors
         self.average = copy.deepcopy(self.priors).requires_grad_(False)  # evaluation and sampling use this one
         self.shift = nn.Buffer(shift)  # the training set's mean,
         self.scale = nn.Buffer(scale)  # and its standard deviation
@@ -763,7 +1011,14 @@ class LION(LatentDiffusion):
     """For point clouds."""
 
     def __init__(self, config: Config) -> None:
-        super().__init__(config, VAE(config.model), shift=torch.zeros(3), scale=torch.ones(()))
+        vae = config.model.vae
+        super().__init__(config, VAE(config.model), CloudPriors(config.model), torch.zeros(3), torch.ones(()))
+        count = config.data.num_points
+        shapes = (1, vae.global_size), (count, 3 + vae.point_features)
+        self.layout = Layout(partial(draw_points, size=count), *shapes, config.training.global_draws)
+        self.reported_channels = slice(3)  # the positions
+        self.most_compared = None
+        self.measure = measure_points
 
     def run(self, batch: Batch, decode: bool, priors: Priors | None) -> Output:
         points = self.normalise(batch.points)
@@ -774,16 +1029,47 @@ class LION(LatentDiffusion):
         errors = self.errors(priors, latents, batch, latents.global_latent) if priors else None
         return Output(points, decoded, outline, posteriors, errors)
 
-    def decode(self, latents: Latents) -> Tensor:
-        return self.denormalise(self.vae.decode(latents))
+    def decode(self, latents: Latents, count: int | None = None) -> Tensor:
+        return self.denormalise(self.vae.decode(latents))[:count]
+
+    def encode_file(self, path: Path, data: DataConfig) -> Latents:
+        with reading(path):
+            stored = read_cloud(path, MESH_POINTS)
+        shape = Shape(str(path), "", "", lambda: stored)
+        points = draw_points(rescaled(shape) if data.rescale else shape, data.num_points, random_for("encode"))
+        no_noise = self.scale.new_zeros(())
+        latents, _ = self.vae.encode(self.normalise(points.to(no_noise.device)), Latents(no_noise, no_noise))
+        return latents
+
+    def positions(self, latents: Latents | Samples) -> Tensor:
+        return latents.points[..., :3]
+
+    def reordered(self, latents: Latents, order: Tensor) -> Latents:
+        return latents._replace(points=latents.points[:, order])
+
+    def draw_real(self, output: Any, size: int) -> dict[str, Tensor]:
+        return {"input": output.points[0], "reconstructed": output.decoded[0], "outline": output.outline[0]}
+
+    def draw_sample(self, samples: Samples, number: int, size: int) -> Tensor:
+        return samples.clouds[number]
+
+    def write(self, samples: Samples, data: DataConfig, folder: Path) -> None:
+        """A cloud's points are in random order."""
+        write_samples(folder, samples.clouds.numpy())
 
 
 class PrimitiveDiffusion(LatentDiffusion):
     """For textured meshes. Their VAE never trains here, so a batch comes already encoded."""
 
     def __init__(self, config: Config, vae: PrimitiveVAE) -> None:
-        channels = 4 + config.model.primitives.latent_size
-        super().__init__(config, vae, shift=torch.zeros(channels), scale=torch.ones(channels))
+        count = vae.description.count
+        latent_size = vae.description.latent_size
+        channels = 4 + latent_size
+        super().__init__(config, vae, PrimitivePriors(config.model), torch.zeros(channels), torch.ones(channels))
+        self.layout = Layout(stored_tokens, (count, 4), (count, latent_size), global_draws=1)
+        self.reported_channels = slice(None)
+        self.most_compared = config.data.eval_shapes  # a mesh's surface takes a while to find
+        self.measure = measure_tokens
         self.num_points = config.data.num_points
 
     def run(self, batch: Batch, decode: bool, priors: Priors | None) -> Output:
@@ -799,13 +1085,32 @@ class PrimitiveDiffusion(LatentDiffusion):
         tokens = torch.cat(parts, 1).to(self.scale.device)
         return self.vae.decode(self.denormalise(tokens))
 
-    def decode(self, latents: Latents) -> Tensor:
+    def decode(self, latents: Latents, count: int | None = None) -> Tensor:
         """Points on each shape's surface, which is how meshes are scored."""
-        clouds = []
         with torch.autocast(self.scale.device.type, enabled=False):
-            for places, values in zip(latents.global_latent, latents.points, strict=True):
-                clouds.append(primitive_latents.surface_points(self.primitives(places, values), self.num_points))
-        return torch.from_numpy(np.stack(clouds))
+            shapes = map(self.primitives, latents.global_latent[:count], latents.points[:count])
+            return torch.from_numpy(np.stack([surface_points(shape, self.num_points) for shape in shapes]))
+
+    def encode_file(self, path: Path, data: DataConfig) -> Latents:
+        primitives = fit_file(path, self.vae.description.count)
+        tokens = self.normalise(self.vae.encode(primitives))[None]
+        return Latents(tokens[..., :4], tokens[..., 4:])
+
+    def positions(self, latents: Latents | Samples) -> Tensor:
+        return latents.global_latent[..., :3]
+
+    def reordered(self, latents: Latents, order: Tensor) -> Latents:
+        return Latents(latents.global_latent[:, order], latents.points[:, order])
+
+    def draw_real(self, output: Output, size: int) -> dict[str, Tensor]:
+        return {"reconstructed": render_primitives(self.primitives(output.points[0]), size).colour}
+
+    def draw_sample(self, samples: Samples, number: int, size: int) -> Tensor:
+        return render_primitives(self.primitives(samples.global_latent[number], samples.points[number]), size).colour
+
+    def write(self, samples: Samples, data: DataConfig, folder: Path) -> None:
+        shapes = progress(map(self.primitives, samples.global_latent, samples.points), "meshing", len(samples.points))
+        write_meshes(folder, shapes, data.grid, max_faces=data.max_faces, texture_size=data.texture_size)
 
 
 def outline_error(outline: Tensor, points: Tensor) -> Tensor:
@@ -904,6 +1209,37 @@ def autocast(training: TrainingConfig, device: torch.device) -> torch.autocast:
 Velocity = Callable[[Tensor, Tensor], Tensor]  # of noisy tokens [B, N, C] at angles [B, 1, 1]
 
 
+SHORTEST_STEP = 1e-4  # it is always taken, so that no tolerance and no rounding can stall the solver
+
+
+def solve_to_zero(slope: Velocity, x: Tensor, start: float, tolerance: float) -> tuple[Tensor, Tensor]:
+    """Follow dx/dt = slope(x, t) from t = `start` down to 0, for x [B, N, C] and t [B, 1, 1].
+
+    The method is Bogacki and Shampine's (1989), and each item of the batch takes steps of its own.
+    Returns x there, and the evaluations [B] that each item needed.
+    """
+    t = x.new_full((len(x), 1, 1), start)
+    step = t / 16  # a guess, which the error soon corrects
+    first = slope(x, t)
+    evaluations = torch.ones_like(t)
+    while (t > 0).any():
+        step = step.minimum(t)
+        second = slope(x - step / 2 * first, t - step / 2)
+        third = slope(x - 3 / 4 * step * second, t - 3 / 4 * step)
+        after = x - step * (2 * first + 3 * second + 4 * third) / 9
+        last = slope(after, t - step)
+        error = step * (-5 * first + 6 * second + 8 * third - 9 * last) / 72 / (tolerance * (1 + after.abs()))
+        error = error.square().mean((1, 2), keepdim=True).sqrt().nan_to_num(0, 0)
+        evaluations += 3 * (t > 0)
+        taken = ((error <= 1) | (step <= SHORTEST_STEP)) & (t > 0)
+        x = after.where(taken, x)
+        t = (t - step).where(taken, t)
+        first = last.where(taken, first)
+        growth = 0.9 * error ** (-1 / 3)  # the error is of third order; aim a little below the tolerance
+        step = (step * growth.clamp(0.2, 4)).clamp(min=SHORTEST_STEP)
+    return x, evaluations.flatten()
+
+
 def ddim(velocity: Velocity, noise: Callable[[], Tensor], steps: int, power: int, kappa: float) -> Tensor:
     """Song et al. 2021, eq. 12 and 16. With kappa 1 each step draws from the posterior, as Ho et al. 2020 do."""
     x = noise()
@@ -962,18 +1298,11 @@ def guided(prior: Callable, terms: list[tuple[float, ConditionFeatures]], *given
     return velocity
 
 
-class Samples(NamedTuple):
-    clouds: Tensor  # [B, P, 3], in the data's coordinates
-    global_latent: Tensor  # this and the next are their `Latents`
-    points: Tensor
-    evaluations: Tensor  # [B], of both priors together
-
-
 @torch.no_grad()
 def sample_batch(model: LatentDiffusion, config: Config, first: int, end: int, conditions: Tensor | None) -> Samples:
     """Samples `first` onwards. Each has its own generator, and a batch is always full, so none depends on another.
 
-    They take turns at the `conditions` [N, K + 1]. Meshing is slow, so it stops before sample `end`.
+    They take turns at the `conditions` [N, K + 1]. Only those before sample `end` are decoded.
     """
     model.eval()
     sampler = config.model.sampler
@@ -989,12 +1318,10 @@ def sample_batch(model: LatentDiffusion, config: Config, first: int, end: int, c
     def sample_from(prior: Callable, shape: tuple[int, int], *given: Tensor) -> tuple[Tensor, Tensor]:
         return run_sampler(guided(prior, terms, *given), lambda: normal(rngs, *shape).to(device), sampler)
 
-    global_shape, points_shape = latent_shapes(config)
-    needed = slice(end - first if priors.of_primitives else None)
     with autocast(config.training, device):
-        global_latent, global_evaluations = sample_from(priors.first, global_shape)
-        points, points_evaluations = sample_from(priors.second, points_shape, global_latent)
-        clouds = model.decode(Latents(global_latent[needed], points[needed]))
+        global_latent, global_evaluations = sample_from(priors.first, model.layout.global_shape)
+        points, points_evaluations = sample_from(priors.second, model.layout.points_shape, global_latent)
+        clouds = model.decode(Latents(global_latent, points), count=end - first)
     return Samples(clouds, global_latent, points, (global_evaluations + points_evaluations) * len(terms))
 
 
@@ -1014,7 +1341,7 @@ def generate(
     batches = [by_first[first] for first in firsts]
     samples = Samples(*(torch.cat(parts)[:count] for parts in zip(*batches, strict=True)))
     report = {"evaluations": samples.evaluations.mean().item(), "sample_time": time.perf_counter() - began}
-    points = samples.points if model.priors.of_primitives else samples.points[..., :3]  # a cloud's positions
+    points = samples.points[..., model.reported_channels]
     for name, latents in (("global", samples.global_latent), ("points", points)):
         report[f"{name}_mean"] = latents.mean().item()
         report[f"{name}_variance"] = latents.var(correction=0).item()
@@ -1024,17 +1351,23 @@ def generate(
 @torch.no_grad()
 def encode_file(model: LatentDiffusion, config: Config, path: Path | str) -> Latents:
     """The means of a cloud's or a mesh's latents, as a batch of one."""
-    path = Path(path).expanduser()
-    if isinstance(model, PrimitiveDiffusion):
-        primitives = primitive_latents.fit_file(path, config.model.primitives.count)
-        tokens = model.normalise(model.vae.encode(primitives))[None]
-        return Latents(tokens[..., :4], tokens[..., 4:])
-    with reading(path):
-        stored = read_cloud(path, MESH_POINTS)
-    cloud = Cloud(str(path), "", "", lambda: stored)
-    points = draw_tokens(rescaled(cloud) if config.data.rescale else cloud, config, random_for("encode"))
-    no_noise = model.scale.new_zeros(())
-    return model.vae.encode(model.normalise(points.to(no_noise.device)), Latents(no_noise, no_noise))[0]
+    return model.encode_file(Path(path).expanduser(), config.data)
+
+
+def paired(first: Tensor, last: Tensor) -> Tensor:
+    """The order of points `last` [P, 3] in which their squared distances to `first` sum to the least."""
+    from scipy.optimize import linear_sum_assignment
+
+    _, order = linear_sum_assignment(torch.cdist(first, last).square().cpu().numpy())
+    return torch.from_numpy(order).to(last.device)
+
+
+def slerp(first: Tensor, last: Tensor, shares: Tensor) -> Tensor:
+    """[len(shares), ...] along a great circle. A straight line would pass through noise that is too weak."""
+    cosine = torch.cosine_similarity(first.flatten(), last.flatten(), dim=0)
+    angle = cosine.clamp(-0.9999, 0.9999).acos()
+    shares = shares.view(-1, *[1] * first.ndim)
+    return (((1 - shares) * angle).sin() * first + (shares * angle).sin() * last) / angle.sin()
 
 
 @torch.no_grad()
@@ -1059,11 +1392,7 @@ def interpolate(
         return torch.cat([ends[:1], between, ends[1:]])
 
     # Tokens have no order, so blend each with a near one.
-    if priors.of_primitives:
-        order = paired(first.global_latent[0, :, :3], last.global_latent[0, :, :3])
-        last = Latents(last.global_latent[:, order], last.points[:, order])
-    else:
-        last = last._replace(points=last.points[:, paired(first.points[0, :, :3], last.points[0, :, :3])])
+    last = model.reordered(last, paired(model.positions(first)[0], model.positions(last)[0]))
     global_latent = blend(priors.first, torch.cat([first.global_latent, last.global_latent]))
     points = blend(priors.second, torch.cat([first.points, last.points]), global_latent)
     samples = Samples(model.decode(Latents(global_latent, points)), global_latent, points, torch.zeros(len(points)))
@@ -1075,24 +1404,24 @@ def interpolate(
 
 @torch.no_grad()
 def reconstruct(
-    model: LatentDiffusion, cloud: Cloud, config: Config, stage: int, all_points: bool = False
+    model: LatentDiffusion, shape: Shape, config: Config, stage: int, all_points: bool = False
 ) -> Iterator[tuple[Batch, Any]]:
-    """A batch and its `Output` for each piece of a cloud, with fixed noise and the KL ramp at its end."""
+    """A batch and its `Output` for each piece of a shape, with fixed noise and the KL ramp at its end."""
     model.eval()
     device = model.scale.device
-    rng = random_for("fixed", cloud.identity)
-    for piece in draw_tokens(cloud, config, rng, all_points).split(1):
-        batch = add_noise(piece, config, [rng], it=config.training.kl_ramp_steps)
-        batch = to_device(batch._replace(condition=conditions_of([cloud], config)), device)
+    rng = random_for("fixed", shape.identity)
+    for piece in model.layout.draw_tokens(shape, rng=rng, all_points=all_points).split(1):
+        batch = add_noise(piece, model.layout, config.training, [rng], it=config.training.kl_ramp_steps)
+        batch = to_device(batch._replace(condition=conditions_of([shape], config)), device)
         with autocast(config.training, device):
             output = model.run(batch, decode=True, priors=model.average if stage == 2 else None)
         yield batch, output
 
 
-def score_cloud(model: LatentDiffusion, cloud: Cloud, config: Config, stage: int, full_scale: bool) -> dict[str, float]:
+def score_shape(model: LatentDiffusion, shape: Shape, config: Config, stage: int, full_scale: bool) -> dict[str, float]:
     """The losses, always with the VAE's, and the reconstruction's Chamfer distance in the data's coordinates."""
     rows = []
-    for batch, output in until_stopped(reconstruct(model, cloud, config, stage, full_scale)):
+    for batch, output in until_stopped(reconstruct(model, shape, config, stage, full_scale)):
         row = {}
         if output.decoded is not None:
             row["chamfer"] = chamfer(batch.points[0], model.denormalise(output.decoded))  # against a set of one
@@ -1103,7 +1432,7 @@ def score_cloud(model: LatentDiffusion, cloud: Cloud, config: Config, stage: int
 
 def evaluate(
     model: LatentDiffusion,
-    held_out: list[Cloud],
+    held_out: list[Shape],
     scorer: Callable[[], SampleScorer],
     config: Config,
     stage: int,
@@ -1117,7 +1446,7 @@ def evaluate(
     card = card or Scorecard()
     rows = []
     for index in until_stopped(progress(ranks.my_share(range(len(held_out))), "evaluating")):
-        rows.append(score_cloud(model, held_out[index], config, stage, full_scale))
+        rows.append(score_shape(model, held_out[index], config, stage, full_scale))
         card.add((index,), rows[-1], shape=held_out[index].name)
     losses = ranks.mean_across_ranks(rows)
     if stage == 1 or not held_out:
@@ -1132,23 +1461,23 @@ def evaluate(
     return scores | scorer().real | losses | report
 
 
-def visualize(model: LatentDiffusion, clouds: list[Cloud], config: Config, max_eval: int | None) -> Image | None:
+def visualize(model: LatentDiffusion, shapes: list[Shape], config: Config, max_eval: int | None) -> Image | None:
     """Up to eight real shapes, as the VAE reconstructs them."""
-    if ranks.rank() > 0 or not clouds or ranks.signals_received:
+    if ranks.rank() > 0 or not shapes or ranks.signals_received:
         return None
     groups = []
-    for cloud in clouds[: min(max_eval or 8, 8)]:
-        _, output = next(reconstruct(model, cloud, config, stage=1))
-        groups.append(draw_real(model, output, config))
+    for shape in shapes[: min(max_eval or 8, 8)]:
+        _, output = next(reconstruct(model, shape, config, stage=1))
+        groups.append(model.draw_real(output, config.training.picture_size))
     return sheet(groups, config.training.picture_size, config.data.up)
 
 
-def draw_real(model: LatentDiffusion, output: Any, config: Config) -> dict[str, Tensor]:
-    """One real shape's labelled tiles for `sheet`: clouds, or an image."""
-    if isinstance(model, PrimitiveDiffusion):
-        primitives = model.primitives(output.points[0])
-        return {"reconstructed": render_primitives(primitives, config.training.picture_size).colour}
-    return {"input": output.points[0], "reconstructed": output.decoded[0], "outline": output.outline[0]}
+def draw_condition(kind: Conditions, vector: Tensor) -> dict[str, Tensor]:
+    if isinstance(kind, ByClass):
+        return {f"class {kind.names[int(vector.argmax())]}": torch.ones(1, 1, 3)}
+    if isinstance(kind, ByVoxels):
+        return {"voxels": vector.view([kind.side] * 3).nonzero().float()}
+    return {"embedding": pictures.heat_map(vector[None, :, None] - vector.min() + 1)}
 
 
 def draw_samples(
@@ -1157,53 +1486,41 @@ def draw_samples(
     conditions: Tensor | None,
     config: Config,
     latents: bool,
-    asked: Sequence[prompts.Prompt] = (),
+    asked: Sequence[Prompt] = (),
 ) -> Image:
     """Up to 64 samples, each beside the prompt that `asked` for it, its condition, or its `latents`' positions."""
     kind = model.priors.conditioner.kind
     size = config.training.picture_size
     groups = []
     for i in range(min(len(samples.clouds), 64)):
-        if isinstance(model, PrimitiveDiffusion):
-            primitives = model.primitives(samples.global_latent[i], samples.points[i])
-            group = {f"sample {i}": render_primitives(primitives, size).colour}
-            positions = samples.global_latent[i, :, :3]
-        else:
-            group = {f"sample {i}": samples.clouds[i]}
-            positions = samples.points[i, :, :3]
+        group = {f"sample {i}": model.draw_sample(samples, i, size)}
         if asked:
-            group = {"prompt": prompts.tile(asked[i % len(asked)])} | group
+            group = {"prompt": draw_prompt(asked[i % len(asked)])} | group
         elif kind and conditions is not None:
-            group = kind.show(conditions[i % len(conditions), :-1]) | group
+            group = draw_condition(kind, conditions[i % len(conditions), :-1]) | group
         elif latents:
-            group["latent points"] = positions
+            group["latent points"] = model.positions(samples)[i]
         groups.append(group)
     return sheet(groups, size, config.data.up)
 
 
 def visualize_samples(
-    model: LatentDiffusion, clouds: list[Cloud], config: Config, max_eval: int | None
+    model: LatentDiffusion, shapes: list[Shape], config: Config, max_eval: int | None
 ) -> Image | None:
     """Up to 16 samples, to the conditions of `clouds`."""
     count = min(max_eval or 16, 16)
-    conditions = conditions_of(clouds[:count], config)
+    conditions = conditions_of(shapes[:count], config)
     generated = generate(model, config, count, conditions)
     if generated is None or ranks.rank() > 0:
         return None
     samples, _ = generated
-    asked = [cloud.prompt() for cloud in clouds[:count] if cloud.prompt]
+    asked = [shape.prompt() for shape in shapes[:count] if shape.prompt]
     return draw_samples(model, samples, conditions, config, latents=True, asked=asked)
 
 
 def write_shapes(model: LatentDiffusion, samples: Samples, data: DataConfig, folder: Path) -> None:
-    """As clouds or as meshes, with their latents. A cloud's points are in random order."""
-    if isinstance(model, PrimitiveDiffusion):
-        shapes = progress(map(model.primitives, samples.global_latent, samples.points), "meshing", len(samples.points))
-        primitive_latents.write_meshes(
-            folder, shapes, data.grid, max_faces=data.max_faces, texture_size=data.texture_size
-        )
-    else:
-        write_samples(folder, samples.clouds.numpy())
+    """As clouds or as meshes, with their latents."""
+    model.write(samples, data, folder)
     latents = npz_bytes(global_latent=samples.global_latent.numpy(), points=samples.points.numpy())
     write_atomically(folder / "latents.npz", latents)
 
@@ -1214,7 +1531,7 @@ def export_samples(
     count: int,
     folder: Path,
     conditions: Tensor | None = None,
-    asked: Sequence[prompts.Prompt] = (),
+    asked: Sequence[Prompt] = (),
 ) -> None:
     """Write new shapes, with a sheet of pictures."""
     generated = generate(model, config, count, conditions)
@@ -1435,55 +1752,61 @@ def due(it: int, every: int) -> bool:
     return every > 0 and it > 0 and it % every == 0
 
 
-def open_encoder(prior: PriorConfig, earlier: dict[str, Any], device: torch.device) -> Encoder:
-    """The one that the config names, or else an `earlier` checkpoint's. Its weights must be that checkpoint's."""
-    earlier = earlier if earlier.get("condition") == prior.condition else {}
-    encoder = Encoder(prior.condition, prior.encoder or earlier.get("encoder"), device)
-    is_same = earlier.get("encoder_digest") in (None, encoder.digest)
-    problem = f"model.prior.encoder is {encoder.name}, whose weights are not those that this run trained with"
-    require(is_same, f"{problem}; for another encoder, start from a checkpoint that has none")
-    prior.encoder = encoder.name
-    prior.encoder_digest = encoder.digest
-    return encoder
+class Built(NamedTuple):
+    model: LatentDiffusion
+    config: Config  # with what the data, the VAE and the encoder have added to `model`
+    shapes: dict[str, list[Shape]]  # of each split
 
 
-def build(config: Config, args: argparse.Namespace, folder: Path, device: torch.device) -> tuple[LatentDiffusion, dict]:
-    """The model, and the shapes of each split.
+def build(config: Config, earlier: dict[str, Any], device: torch.device, with_data: bool, is_new: bool) -> Built:
+    """Choose between clouds and meshes, and make the model.
 
-    Some of `config.model` comes from the data or from the VAE: the classes, say, or the number of primitives. This
-    fills it in, from the checkpoint if there is one, so that sampling needs no data.
+    Some of `config.model`, such as the classes, is found in the data. An `earlier` checkpoint has that too, so sampling
+    needs no data.
     """
-    trains = not (args.eval_only or args.sample or args.interpolate)
-    resumes = trains and (folder / "model.pt").exists()
-    path = args.checkpoint if args.checkpoint and not resumes else folder / "model.pt"
-    earlier = {}
-    if (config.model.vae_checkpoint or config.model.prior.condition != "none") and not args.speed_test:
-        earlier = read_on_first_rank(partial(peek, path))
+    data = config.data
+    primitives = config.model.primitives
+    make_model: Callable[[Config], LatentDiffusion]
+    if config.model.vae_checkpoint:
+        vae = PrimitiveVAE(find_vae(Path(config.model.vae_checkpoint).expanduser(), earlier)).to(device)
+        primitives = vae.description
+        make_model = partial(PrimitiveDiffusion, vae=vae)
+        read_shapes = partial(open_meshes, data, vae)
+        render = render_mesh
+    else:
+        make_model = LION
+        read_shapes = partial(open_shapes, data)
+        render = render_cloud
+    shapes = leave_out(read_shapes(), data.leave_out) if with_data else {}
 
-    vae = PrimitiveVAE(config.model, earlier).to(device) if config.model.vae_checkpoint else None
-    shapes = {}
-    if trains or args.eval_only:
-        shapes = open_meshes(config, vae) if vae else open_shapes(config.data)
-        shapes = prompts.leave_out(shapes, config.data.leave_out)
-    earlier_prior = earlier["config"]["model"].get("prior", {}) if earlier else {}
-    if shapes and config.model.prior.condition in ("text", "image"):
-        encoder = open_encoder(config.model.prior, earlier_prior, device)
-        shapes = prompts.with_embeddings(shapes, encoder, config.data)
-    every_shape = [cloud for split in shapes.values() for cloud in split]
-    complete(config.model.prior, earlier_prior, every_shape, is_new=trains and not resumes)
+    prior = config.model.prior
+    earlier_prior = same_condition(prior, earlier.get("config", {}))
+    if shapes and prior.condition in ("text", "image"):
+        encoder = open_encoder(prior, earlier_prior, device)
+        folder = Path(data.cache_dir).expanduser().resolve() / "prompts" / encoder.digest
+        renders = Renders(partial(render, up=data.up), data.renders, f"{data.up} {RENDER_SIDE} {ELEVATIONS}")
+        shapes = with_embeddings(shapes, prior.condition, encoder, folder, renders)
+        prior = replace(prior, encoder=encoder.name, encoder_digest=encoder.digest)
+    every_shape = [shape for part in shapes.values() for shape in part]
+    prior = replace(prior, **condition_keys(asdict(prior), earlier_prior, every_shape, is_new))
 
+    config = replace(config, model=replace(config.model, primitives=primitives, prior=prior))
     torch.manual_seed(seed_from(config.seed, "weights"))
-    model = PrimitiveDiffusion(config, vae) if vae else LION(config)
-    return model.to(device), shapes
+    return Built(make_model(config).to(device), config, shapes)
+
+
+def same_condition(prior: PriorConfig, stored_config: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's model.prior section, if it has this kind of condition."""
+    section = stored_config.get("model", {}).get("prior", {})
+    return section if section.get("condition") == prior.condition else {}
 
 
 def load_run(folder: Path | str, device: torch.device | str = "cpu") -> tuple[LatentDiffusion, Config]:
     """For programs: the model in a run folder's model.pt, and its config."""
-    folder = Path(folder)
-    config = load_config(Config, folder / "config.yaml")
-    only_sample = argparse.Namespace(sample=1, eval_only=False, speed_test=None, checkpoint=None)
-    model, _ = build(config, only_sample, folder, torch.device(device))
-    stored = load_weights(model, folder / "model.pt", config)
+    path = Path(folder, "model.pt")
+    config = load_config(Config, Path(folder, "config.yaml"))
+    model, config, _ = build(config, peek(path), torch.device(device), with_data=False, is_new=False)
+    stored = load_weights(model, path, config)
     if stage_reached(stored["it"], config.training.vae_steps) == 1:
         ranks.warn(f"{folder} holds only a VAE, so it can encode and decode, but its samples are noise")
     return model.eval().requires_grad_(False), config
@@ -1491,31 +1814,42 @@ def load_run(folder: Path | str, device: torch.device | str = "cpu") -> tuple[La
 
 def read_prompt(
     model: LatentDiffusion, config: Config, text: str | None, trained_with: dict[str, Any] | None = None
-) -> tuple[Tensor | None, list[prompts.Prompt]]:
-    """--condition as a batch of one and, if it is a sentence or a picture, as itself."""
+) -> tuple[Tensor | None, list[Prompt]]:
+    """--condition as a batch of one [1, K + 1] and, if it is a sentence or a picture, as itself."""
     prior = config.model.prior
     trained_with = trained_with or asdict(config)
-    asked: list[prompts.Prompt] = []
-    encoded = None
-    if text is not None and prior.condition in ("text", "image"):
+    kind = model.priors.conditioner.kind
+    require(kind or text is None, "--condition needs a model that was trained with model.prior.condition")
+    if kind and (text is None or config.model.sampler.guidance != 1):
+        problem = "this model trained with training.condition_drop=0"
+        advice = "give --condition, and leave model.sampler.guidance at 1"
+        require(trained_with["training"]["condition_drop"], f"{problem}, so {advice}")
+    if not kind or text is None:
+        return None, []
+
+    asked: list[Prompt] = []
+    if isinstance(kind, ByEmbedding) and prior.condition != "embedding":
         if prior.condition == "text" and os.path.isfile(text):
             ranks.warn(f"this model takes sentences, so --condition {text} is read as one, and not as a file")
-        asked = [prompts.clean_caption(text) if prior.condition == "text" else prompts.read_picture(Path(text))]
-        encoded = open_encoder(prior, trained_with["model"]["prior"], model.scale.device)(asked)[0]
-    kind = model.priors.conditioner.kind
-    return read_condition(kind, text, config.model.sampler.guidance, trained_with, encoded), asked
+        asked = [clean_caption(text) if prior.condition == "text" else read_picture(Path(text))]
+        encoder = open_encoder(prior, same_condition(prior, trained_with), model.scale.device)
+        vector = kind.scaled(encoder(asked)[0], text)
+    elif isinstance(kind, ByVoxels):
+        vector = kind._replace(rescale=trained_with["data"]["rescale"]).read(text)
+    else:
+        vector = kind.read(text)
+    return torch.from_numpy(np.append(vector, 1)).float()[None], asked
 
 
 def prepare_scoring(
-    shapes: dict[str, list[Cloud]], config: Config, args: argparse.Namespace, device: torch.device
-) -> tuple[list[Cloud], Callable[[], SampleScorer]]:
+    model: LatentDiffusion, shapes: dict[str, list[Shape]], config: Config, args: argparse.Namespace
+) -> tuple[list[Shape], Callable[[], SampleScorer]]:
     """The held-out shapes to score, and a function that gives their scorer. That is slow to make, so it waits."""
     held_out = shapes["test" if args.test else "val"]
     limit = args.max_eval or (None if args.full_scale else config.data.eval_shapes)
     scored = [held_out[index] for index in evenly_spaced(len(held_out), limit)]
-    train_set = shapes["train"]
-    if config.model.vae_checkpoint:  # a mesh's surface takes a while to find
-        train_set = random_subset(train_set, config.data.eval_shapes)
+    train_set = random_subset(shapes["train"], model.most_compared)
+    device = model.scale.device
     make = partial(SampleScorer, train_set, scored, config.data.num_points, config.training.distances, device)
     return scored, cache(partial(make, in_box=config.data.eval_in_box))
 
@@ -1537,7 +1871,7 @@ def protocol(config: Config, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def use_checkpoint(
-    model: LatentDiffusion, shapes: dict[str, list[Cloud]], config: Config, args: argparse.Namespace, folder: Path
+    model: LatentDiffusion, shapes: dict[str, list[Shape]], config: Config, args: argparse.Namespace, folder: Path
 ) -> None:
     """--sample, --interpolate and --eval-only."""
     path = args.checkpoint or folder / "model.pt"
@@ -1559,23 +1893,22 @@ def use_checkpoint(
         split = "test" if args.test else "val"
         check_splits(shapes, "shapes", config.data.path, needed=split)
         warn_of_trained_shapes(stored, shapes["train"], shapes[split])
-        scored, scorer = prepare_scoring(shapes, config, args, model.scale.device)
+        scored, scorer = prepare_scoring(model, shapes, config, args)
         card = Scorecard()
         scores = evaluate(model, scored, scorer, config, stage, args.full_scale, card)
-        data = fingerprint_held_out([cloud.identity for cloud in shapes[split]])
+        data = fingerprint_held_out([shape.identity for shape in shapes[split]])
         about = Evaluation(Path(__file__).stem, config, path, stored, split, data, protocol(config, args))
         keep(card, scores, about, folder)
         ranks.say(json_row(stored["it"], stored["t"], split, scores))
 
 
-def fit_normalisation(model: LatentDiffusion, clouds: list[Cloud]) -> None:
-    statistics = primitive_latents.measure_tokens if isinstance(model, PrimitiveDiffusion) else measure
-    mean, deviation = ranks.on_first_rank(partial(statistics, clouds))
+def fit_normalisation(model: LatentDiffusion, shapes: list[Shape]) -> None:
+    mean, deviation = ranks.on_first_rank(partial(model.measure, shapes))
     model.shift.copy_(mean)
     model.scale.copy_(deviation)
 
 
-def begin_or_resume(run: Run, model: LatentDiffusion, train_set: list[Cloud], args: argparse.Namespace) -> None:
+def begin_or_resume(run: Run, model: LatentDiffusion, train_set: list[Shape], args: argparse.Namespace) -> None:
     """Give a new run its first weights or its normalisation, and keep a resumed one from changing its past."""
     training = run.config.training
     if run.resumed:
@@ -1588,7 +1921,7 @@ def begin_or_resume(run: Run, model: LatentDiffusion, train_set: list[Cloud], ar
         load_weights(model, args.checkpoint, run.config, spare=(config_prefix, weight_prefixes), partial=args.partial)
     else:
         fit_normalisation(model, train_set)
-        if isinstance(model, LION) and not (training.vae_steps or training.joint_vae_lr):
+        if not (run.config.model.vae_checkpoint or training.vae_steps or training.joint_vae_lr):
             ranks.warn("training.vae_steps is 0 and no --checkpoint brings a VAE, so the VAE stays untrained")
 
 
@@ -1616,9 +1949,13 @@ def main() -> None:
     needs_run = (args.eval_only or exports) and not args.checkpoint
     folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed, needs_run)
     device = init_ddp()
-    model, shapes = build(config, args, folder, device)
+    trains = not (args.eval_only or exports)
+    resumes = trains and (folder / "model.pt").exists()
+    path = args.checkpoint if args.checkpoint and not resumes else folder / "model.pt"
+    earlier = {} if args.speed_test else read_on_first_rank(partial(peek, path))
+    model, config, shapes = build(config, earlier, device, trains or args.eval_only, is_new=trains and not resumes)
     describe_model(model, args.print_model)
-    if args.eval_only or exports:
+    if not trains:
         use_checkpoint(model, shapes, config, args, folder)
         return
 
@@ -1627,7 +1964,7 @@ def main() -> None:
     if args.speed_test:
         for_each_rank = max(training.batch_size // args.speed_test // ranks.world_size(), 1)
         training.batch_size = for_each_rank * ranks.world_size()
-    batch_at = partial(make_batch, train_set, config, ranks.my_slots(training.batch_size))
+    batch_at = partial(make_batch, train_set, model.layout, config, ranks.my_slots(training.batch_size))
     optimizer = make_optimizer(model, training)
     scaler = GradScaler(device.type, enabled=autocast(training, device).fast_dtype == torch.float16)
     if args.speed_test:
@@ -1638,14 +1975,14 @@ def main() -> None:
         return
 
     # If the folder holds a run, this restores its model, optimizer and scaler.
-    files = [cloud.identity for cloud in train_set]
+    files = [shape.identity for shape in train_set]
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
     also_save = partial(shape_names, train_set)
     run = Run(folder, Path(__file__).stem, config, files, also_save, shape_contents(train_set), **parts)
     begin_or_resume(run, model, train_set, args)
     warn_of_trained_shapes(run.provenance, train_set, shapes[split])
-    scored, scorer = prepare_scoring(shapes, config, args, device)
-    run.score_on([cloud.identity for cloud in shapes[split]], len(shapes[split]), **score_settings(config, args))
+    scored, scorer = prepare_scoring(model, shapes, config, args)
+    run.score_on([shape.identity for shape in shapes[split]], len(shapes[split]), **score_settings(config, args))
     start = run.it
     end = max(start, training.max_it if args.exit_after is None else args.exit_after)
     log = Log(run, end)

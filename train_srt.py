@@ -3,8 +3,6 @@
     python train_srt.py                                       the demo: built-in scenes, two minutes on 2 cores
     torchrun train_srt.py configs/msn.yaml /data/msn --wandb  the published model on MultiShapeNet
     python train_srt.py CONFIG DATA --eval-only --test --lpips
-    python train_srt.py configs/srt_captures_cpu.yaml CAPTURES                        train on real photos with poses
-    python train_srt.py configs/srt_captures_cpu.yaml CAPTURE --checkpoint FILE --render   film one that it never saw
 
 `model.model_type` chooses among three transformers, for data sets of small scenes:
 
@@ -17,12 +15,8 @@
 srt and tsrt compute what the GTA repository's code does, and load its configs and checkpoints. Two things differ:
 every target view gets the same number of sampled pixels, and evaluation uses fixed views, not random ones.
 
-The fourth model, `cascade`, is for `data.dataset: captures`. It sweeps planes through the target's frustum (Xu et al.
-2024, "MuRF"), looks again where the surface probably is (Lin et al. 2022, "ENeRF"), and blends the inputs' colours
-there (Hedman et al. 2018, "Deep Blending"). It is convolutional, so it trains on crops and renders any size.
-
 Shapes: B scenes, V views, H x W pixels, N tokens or queries a view, S pixels a query, C channels, d channels a head,
-h x w pixels of a target's window, D planes, K candidate depths.
+D depths of a plane sweep.
 """
 
 import argparse
@@ -51,26 +45,24 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import default_collate
 
-from common.core import ranks
-from common.core.checkpoint import check_format, load_state, load_weights, read_torch_file
+from common.core import migrations, ranks
+from common.core.checkpoint import load_weights
 from common.core.config import (
     CONFIGS,
     Count,
     Fraction,
     Free,
     Positive,
-    Unscored,
     Weight,
     Whole,
-    convert,
     describe_config,
     list_keys,
     load_config,
     split_overrides,
 )
 from common.core.device import spare_cores, tune_cpu
-from common.core.errors import UserError, printable, require, run_main
-from common.core.files import file_name
+from common.core.errors import require, run_main
+from common.core.files import data_folder, file_name
 from common.core.loader import (
     item_at,
     micro_batches,
@@ -84,40 +76,27 @@ from common.core.loader import (
     until_stopped,
 )
 from common.core.ranks import progress
-from common.data.capture_sets import Captures, find_captures
 from common.data.demo_scenes import demo_scenes
-from common.data.frustums import Frustum, cut_frustum, stack_frustums
-from common.data.occluders import add_occluder
-from common.data.posed_capture import PosedCapture, Shot
 from common.evaluation import metrics, pictures
-from common.evaluation.films import save_film
 from common.evaluation.metrics import LEAST_SIDE, VGG, load_lpips
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
-from common.formats import gta, nmr, re10k
-from common.formats.datasets import read_dataset
+from common.formats import clevr_tr, gta, msn, nmr, re10k
 from common.formats.scenes import Scenes
-from common.geometry import camera_paths, cameras, patches
+from common.geometry import camera_paths, cameras
 from common.geometry.cameras import Cameras
-from common.geometry.warping import normalised
-from common.methods import cost_volume, plane_sweep
-from common.methods.cost_volume import NOISE, Sweep, blur, double, halve, log_scale, ramp
-from common.nn.layers import Dropout, LayerNorm, RMSNorm, along_diagonal, project, transform
+from common.nn.layers import Dropout, LayerNorm, RMSNorm, along_diagonal, project, transform, working_dtype
 from common.nn.optimizers import Muon
-from common.nn.unet import UNet
 from common.training import speed
-from common.training.log import Log, describe_model, format_scores, json_row
+from common.training.log import Log, describe_model, json_row
 from common.training.provenance import fingerprint_held_out
 from common.training.run import Run, feed, run_folder
-
-STRIDE = 16  # pixels between the cascade's coarsest features; its windows start and end at multiples of this
-REACH = 176  # no pixel of the cascade's output depends on rays farther away than this
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
 
 
 @dataclass
 class DataConfig:
-    dataset: Literal["msn", "nmr", "clevrtr", "re10k", "demo", "captures"] = "msn"  # the format; demo is built in
+    dataset: Literal["msn", "nmr", "clevrtr", "re10k", "demo"] = "msn"  # the format; demo is built in
     path: Free[str | None] = None  # the data's folder; DATAPATH overrides it
     num_input_views: Free[Count] = 5  # that the model sees
     num_target_views: Free[Count] = 5  # that it must predict
@@ -129,13 +108,6 @@ class DataConfig:
     every_input: Free[bool] = False  # nmr: evaluate with each view of an object as the input, and not just one
     frame_gap: Free[tuple[Count, Count]] = (25, 45)  # re10k: least and most frames from first input to last
     eval_index: Free[str | None] = None  # re10k: pixelSplat's file of evaluation frames
-    max_side: Free[Count] = 512  # captures: larger photos are reduced to this
-    hold_out_every: Free[Whole] = 8  # captures: these photos, from the first by name, are targets and never inputs
-    eval_border: Free[Fraction] = 0.0  # captures: this share of the height and width, on every side, is not scored
-    crop_size: Unscored[Count] = 64  # captures: side of a training target
-    occluders: Unscored[Fraction] = 0.3  # captures: the share of training crops that get cut-outs placed before them
-    film_frames: Unscored[Whole] = 120  # captures: --render's film, at 30 frames a second; 0 leaves it out
-    colmap_path: Free[str | None] = None  # captures: the sparse model, if a folder holds several; relative to it
 
 
 @dataclass
@@ -158,14 +130,11 @@ class ModelArgs:
     camera_distance: Positive = 10.0  # fast: roughly how far the cameras are from what they see
     sweep_depths: Whole = 0  # fast: how many depths a plane sweep tries along each target ray; 0 turns it off
     sweep_range: tuple[Positive, Positive] = (0.55, 1.7)  # fast: the nearest and the farthest, in camera distances
-    channels: Count = 16  # cascade: of its networks' finest levels
-    planes: Free[Count] = 40  # cascade: disparities of the first sweep
-    candidates: Count = 6  # cascade: disparities of the second sweep, which each pixel has for itself
 
 
 @dataclass
 class ModelConfig:
-    model_type: Literal["srt", "tsrt", "fast", "cascade"] = "tsrt"
+    model_type: Literal["srt", "tsrt", "fast"] = "tsrt"
     args: ModelArgs = field(default_factory=ModelArgs)
 
     @property
@@ -176,7 +145,7 @@ class ModelConfig:
 
 @dataclass
 class TrainingConfig:
-    batch_size: Count = 64  # scenes or crops, over all ranks
+    batch_size: Count = 64  # scenes, over all ranks
     micro_batch_size: Count | None = None  # scenes in one forward pass of one rank; gradients are accumulated
     max_it: Count = 1_000_000  # updates in all
     lr: Positive = 1e-4  # the peak rate
@@ -217,14 +186,6 @@ class Config:
         require(args.dim % args.heads == 0, "model.args.dim must be a multiple of model.args.heads")
         require(data.downsample <= 16, "data.downsample must be at most 16: it is the power of 2 that divides a side")
         require(args.conv_dim >= 8, "model.args.conv_dim must be at least 8")
-        is_cascade = self.model.model_type == "cascade"
-        pairing = "data.dataset=captures and model.model_type=cascade go together, as in configs/srt_captures_cpu.yaml"
-        require(is_cascade == (data.dataset == "captures"), pairing)
-        if is_cascade:
-            require(data.num_input_views >= 2, "data.num_input_views must be at least 2, for inputs to be compared")
-            require(data.crop_size % STRIDE == 0, f"data.crop_size must be a multiple of {STRIDE}")
-            require(data.hold_out_every != 1, "data.hold_out_every=1 would leave no photo as an input")
-            require(args.planes >= 2, "model.args.planes must be at least 2")
         if self.model.model_type in ("tsrt", "fast"):
             head = args.dim // args.heads
             blocks = args.triv + args.se3 + args.so3 + args.so2
@@ -233,12 +194,10 @@ class Config:
                 require(getattr(args, name) % size == 0, f"model.args.{name} must be a multiple of {size}")
         least = data.num_target_views * self.model.query_size**2
         require(data.num_points >= least, f"data.num_points must be at least {least}: one query for each target view")
-        if training.perceptual_weight and not is_cascade:
+        if training.perceptual_weight:
             least *= math.ceil(LEAST_SIDE / self.model.query_size) ** 2
             require(data.num_points >= least, f"training.perceptual_weight needs data.num_points of at least {least}")
         require(data.dataset == "nmr" or not data.every_input, "data.every_input is for data.dataset=nmr")
-        require(is_cascade or not data.eval_border, "data.eval_border is for data.dataset=captures")
-        require(data.eval_border < 0.5, "data.eval_border must be below 0.5")
         require(data.frame_gap[0] <= data.frame_gap[1], "data.frame_gap must be [least, most]")
         require(args.sweep_range[0] < args.sweep_range[1], "model.args.sweep_range must be [nearest, farthest]")
         require(training.decay_rate <= 1, "training.decay_rate must be at most 1")
@@ -246,7 +205,62 @@ class Config:
         require(training.model_selection_mode == mode, f"training.model_selection_mode must be {mode} for this metric")
 
 
-# ---- Data ------------------------------------------------------------------------------------------------------------
+# ---- Data: square patches, in reading order. A patch's corner is its first pixel, as (row, column) -------------------
+
+
+def cut_patches(images: Tensor, size: int) -> Tensor:
+    """All patches [..., N, C size size] of images [..., H, W, C], padded with zeros below and to the right."""
+    height, width, _ = images.shape[-3:]
+    images = F.pad(images, (0, 0, 0, -width % size, 0, -height % size))
+    return images.unfold(-3, size, size).unfold(-3, size, size).flatten(-3).flatten(-3, -2)
+
+
+def join_patches(patches: Tensor, height: int, width: int, size: int) -> Tensor:
+    """The image [H, W, C] of all its patches [N, size size, C]."""
+    patches = patches.view(-(-height // size), -1, size, size, patches.shape[-1])
+    return patches.transpose(1, 2).flatten(0, 1).flatten(1, 2)[:height, :width]
+
+
+def sample_patches(images: Tensor, count: int, size: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """The corners [V, N, 2] and pixels [V, N, size size, C] of up to `count` different patches of each image.
+
+    The last row and column of patches are moved to lie inside the image.
+    """
+    views, height, width, _ = images.shape
+    rows, columns = -(-height // size), -(-width // size)
+    cells = np.stack([rng.choice(rows * columns, min(count, rows * columns), replace=False) for _ in range(views)])
+    corners = np.minimum(np.stack(np.divmod(cells, columns), -1) * size, [height - size, width - size])
+    return torch.from_numpy(corners), gather_patches(images, torch.from_numpy(corners), size)
+
+
+def sample_square(images: Tensor, side: int, size: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """As `sample_patches`, but an image's patches lie side by side, in a square of up to `side` pixels."""
+    views, height, width, _ = images.shape
+    across = min(side, height, width) // size
+    cells = -(-np.array([height, width]) // size)
+    first = rng.integers(1 - across, cells, (views, 1, 2))  # aimed past the borders, which else would be rare
+    first = (first * size).clip(0, [height - across * size, width - across * size])
+    corners = torch.from_numpy(first + size * np.indices((across, across)).reshape(2, -1).T)
+    return corners, gather_patches(images, corners, size)
+
+
+def join_squares(patches: Tensor) -> Tensor:
+    """Those squares' patches [..., N, size size, C] as images [squares, side, side, C]."""
+    count, area, channels = patches.shape[-3:]
+    across, size = math.isqrt(count), math.isqrt(area)
+    patches = patches.reshape(-1, across, across, size, size, channels)
+    return patches.transpose(2, 3).flatten(1, 2).flatten(2, 3)
+
+
+def gather_patches(images: Tensor, corners: Tensor, size: int) -> Tensor:
+    """The pixels [V, N, size size, ...] of the patches at `corners` [V, N, 2] of images [V, H, W, ...], on a CPU."""
+    rows, columns = corners.numpy().transpose(2, 0, 1)[..., None] + np.indices((size, size)).reshape(2, 1, 1, -1)
+    views = np.arange(len(images))[:, None, None]
+    numbers = np.ravel_multi_index((views, rows, columns), images.shape[:3])  # several times faster than three indices
+    return torch.from_numpy(images.numpy().reshape(-1, *images.shape[3:]).take(numbers, 0))
+
+
+# ---- Data: scenes and batches ----------------------------------------------------------------------------------------
 
 
 class Views(NamedTuple):
@@ -275,8 +289,16 @@ def open_scenes(data: DataConfig, split: str, needed: bool = True) -> Scenes:
     if data.dataset == "demo":
         require(data.path is None, f"data.dataset is demo, which reads no files, yet the data path is {data.path}")
         return demo_scenes(split, data.demo_scenes, data.num_input_views + data.num_target_views, data.image_size)
-    options = data.image_size, data.kubric_basis, data.eval_index, data.num_input_views
-    scenes = read_dataset(data.dataset, data.path, split, *options)
+    if data.dataset == "msn":
+        scenes = msn.read_msn(data_folder(data.path, msn.SOURCE), split)
+    elif data.dataset == "nmr":
+        scenes = nmr.read_nmr(data_folder(data.path, nmr.SOURCE), split)
+    elif data.dataset == "clevrtr":
+        scenes = clevr_tr.read_clevr_tr(data_folder(data.path, clevr_tr.SOURCE), split, data.kubric_basis)
+    else:
+        index = Path(data.eval_index).expanduser() if data.eval_index else None
+        root = data_folder(data.path, re10k.SOURCE)
+        scenes = re10k.read_re10k(root, split, data.image_size, index, data.num_input_views)
     require(len(scenes) or not needed, f"{data.path} has no {split} scenes")
     return nmr.with_every_input(scenes) if data.every_input and split != "train" else scenes
 
@@ -316,17 +338,15 @@ def sample_queries(views: Views, num_points: int, size: int, rng: np.random.Gene
     count, height, width, _ = views.target_images.shape
     require(min(height, width) >= size, f"scene {views.name} has images smaller than model.args.patch_size")
     if together:
-        corners, colours = patches.sample_square(views.target_images, math.isqrt(num_points // count), size, rng)
+        corners, colours = sample_square(views.target_images, math.isqrt(num_points // count), size, rng)
     else:
-        corners, colours = patches.sample(views.target_images, max(num_points // (count * size**2), 1), size, rng)
-    extras = {name: patches.gather(values, corners, size) for name, values in views.target_extras.items()}
+        corners, colours = sample_patches(views.target_images, max(num_points // (count * size**2), 1), size, rng)
+    extras = {name: gather_patches(values, corners, size) for name, values in views.target_extras.items()}
     return Batch(views.images, views.inputs, views.targets, corners, colours, extras)
 
 
-def make_batch(scenes: Scenes | Captures, config: Config, slots: range, it: int) -> "Batch | Crops":
+def make_batch(scenes: Scenes, config: Config, slots: range, it: int) -> Batch:
     """One rank's part of batch `it`. Each scene depends only on the seed and its place in the stream."""
-    if isinstance(scenes, Captures):
-        return make_crops(scenes, config, slots, it)
     examples = []
     together = config.training.perceptual_weight > 0
     sizes = {}  # a scene's name for each size of images
@@ -341,101 +361,7 @@ def make_batch(scenes: Scenes | Captures, config: Config, slots: range, it: int)
     return default_collate(examples)
 
 
-# ---- Data: captures --------------------------------------------------------------------------------------------------
-
-CROPS_AN_EPOCH = 8  # of each capture. They are drawn close together, so that a large set opens few captures at once.
-
-
-class Crops(NamedTuple):
-    frustum: Frustum
-    truth: Tensor  # [B, h, w, 4] uint8, with 0 in the last channel where the photo is masked
-
-
-def open_data(data: DataConfig, split: str, needed: bool = True, take_all: bool = False) -> Scenes | Captures:
-    """A split of any data set. With `take_all`, a flat folder of captures is not split."""
-    if data.dataset != "captures":
-        return open_scenes(data, split, needed)
-    folders, is_one_capture = find_captures(data.path, split, take_all)
-    hold_out_every = data.hold_out_every
-    if split == "train" and not is_one_capture:  # other captures serve for validation
-        hold_out_every = 0
-    elif split != "train" and not hold_out_every and not needed:
-        folders = []
-    require(folders or not needed, f"{data.path} has no {split} captures")
-    return Captures(folders, data.max_side, hold_out_every, data.colmap_path, is_one_capture, split == "train")
-
-
-def sample_crop(capture: PosedCapture, data: DataConfig, rng: np.random.Generator) -> Crops:
-    """A random square of a random photo, with some of its nearest others as inputs. The result has no B yet."""
-    number = rng.choice(capture.pool)
-    camera, photo = capture.view(number)
-    others = capture.by_nearness(camera)
-    others = others[others != number]
-    count = data.num_input_views
-    inputs = rng.permutation(others[: count + rng.integers(3)])[:count]  # now and then not quite the nearest
-    presence = (np.arange(count) < len(inputs)).astype(float)  # if photos run short, repeats get presence 0
-    if len(inputs) > 2 and rng.random() < 0.1:  # an input that is fading in or out, as in a film
-        presence[0] = rng.random()
-    shot = Shot(camera, np.resize(inputs, count), presence, capture.disparities(camera, np.array([number])))
-
-    size = data.crop_size
-    last = np.maximum(np.array(camera.size) - size, 0)
-    corner = rng.integers(-size // 4, last + size // 4 + 1)  # borders are hard, so aim past them,
-    top, left = corner.clip(0, last)  # and crops land on them often
-    frustum = cut_frustum(capture, shot, range(top, top + size), range(left, left + size))
-    square = photo[top : top + size, left : left + size]
-    missing = size - np.array(square.shape[:2])  # of a tiny photo; zeros count as masked
-    truth = torch.from_numpy(np.pad(square, ((0, missing[0]), (0, missing[1]), (0, 0))))
-    if rng.random() < data.occluders:
-        for place in np.sort(rng.uniform(0.5, 1, rng.integers(1, 3))):  # one or two, in the nearer half of the range
-            texture = capture.view(rng.choice(inputs)).image
-            frustum, truth = add_occluder(frustum, truth, texture, place, rng)
-    return augment(Crops(frustum, truth), rng)
-
-
-def augment(crop: Crops, rng: np.random.Generator) -> Crops:
-    """Shuffle the colour channels, and mirror the target in any of the eight ways that keep a square."""
-    frustum, truth = crop
-    rays = frustum.rays
-    mirror = torch.eye(4)  # of the target's frame
-    for axis in (0, 1):  # x, then y
-        if rng.random() < 0.5:
-            rays = rays.flip(2 - axis)
-            truth = truth.flip(1 - axis)
-            mirror[axis] *= -1
-    if rng.random() < 0.5:
-        rays = rays.mT
-        truth = truth.transpose(0, 1)
-        mirror = mirror[[1, 0, 2, 3]]
-    channels = [*rng.permutation(3).tolist(), 3]
-    frustum = frustum._replace(
-        images=frustum.images[..., channels],
-        projections=frustum.projections @ mirror.T,
-        positions=frustum.positions @ mirror[:3, :3].T,
-        rays=torch.einsum("ij,jhw->ihw", mirror[:2, :2], rays),
-    )
-    return Crops(frustum, truth[..., channels])
-
-
-def make_crops(captures: Captures, config: Config, slots: range, it: int) -> Crops:
-    """One rank's part of batch `it`. Each crop depends only on the seed and its place in the stream."""
-    crops = []
-    for slot in slots:
-        position = it * config.training.batch_size + slot
-        rng = random_for(config.seed, "train", position)
-        drawn = item_at(position, config.seed, (CROPS_AN_EPOCH,) * len(captures)) // CROPS_AN_EPOCH
-        stand_ins = rng.integers(len(captures), size=200).tolist()  # in case it is faulty
-        for index in (drawn, *stand_ins):
-            with captures.skipping_faults(index):
-                crops.append(sample_crop(captures.open(index), config.data, rng))
-                captures.check_poses(index)  # which only warns
-                break
-        else:
-            raise UserError("hardly any of the photos to train on can be used")
-    return Crops(stack_frustums([crop.frustum for crop in crops]), torch.stack([crop.truth for crop in crops]))
-
-
-# ---- Model: the transformers -----------------------------------------------------------------------------------------
+# ---- Model: attention ------------------------------------------------------------------------------------------------
 
 
 class Transforms(NamedTuple):
@@ -598,6 +524,9 @@ class Encoding(NamedTuple):
     inputs: Cameras
 
 
+# ---- Model: the published networks, srt and tsrt ---------------------------------------------------------------------
+
+
 RAY_OCTAVES = 15
 RAY_CODE = 2 * 6 * RAY_OCTAVES  # a sine and a cosine, for three numbers of an origin and three of a direction
 
@@ -671,6 +600,9 @@ class PixelDecoder(nn.Module):
         return colours.float().sigmoid().view(*x.shape[:3], 1, 3)
 
 
+# ---- Model: the fast network -----------------------------------------------------------------------------------------
+
+
 COLOUR_GAIN = 4  # brings a colour's difference from the scene's mean to about 1
 OUTPUT_DIVISOR = 8  # keeps the colours that an untrained layer adds small
 LOGIT_GAIN = 4  # lets the choice of a depth sharpen in few steps
@@ -699,7 +631,7 @@ class PatchEncoder(nn.Module):
         H, W = images.shape[2:4]
         size = self.args.patch_size
         mean = images.mean((1, 2, 3), keepdim=True)
-        colours = patches.cut(COLOUR_GAIN * (images - mean), size)  # [B, V, N, 3 S]
+        colours = cut_patches(COLOUR_GAIN * (images - mean), size)  # [B, V, N, 3 S]
         rays, at = locate_patches(self.args, of_one_size(views), cameras.shared_grid(H, W, size, images.device))
         x = self.from_colours(colours) + self.from_ray(rays)
         for block in self.blocks:
@@ -727,6 +659,107 @@ class PatchDecoder(nn.Module):
         return mean + difference / OUTPUT_DIVISOR
 
 
+# ---- Model: the fast network's plane sweep ---------------------------------------------------------------------------
+
+# What the inputs show at trial depths along the target's rays (Collins 1996, "A space-sweep approach"). At a surface's
+# true depth they agree. Each trial point is summed up under three weightings of the inputs, from equal to strongly in
+# favour of those that look along the ray, as these are the least likely to be occluded.
+
+WEIGHTINGS = 3
+FEATURES = 5 * WEIGHTINGS + 2
+OUTSIDE = 2  # a coordinate beyond any image, which spans -1 to 1
+FLOOR = 0.01  # keeps a logarithm finite
+UNSEEN = 10  # stands for the square of a colour that is not seen
+
+
+def look_up(images: Tensor, views: Cameras, origins: Tensor, directions: Tensor, depths: Tensor) -> Tensor:
+    """Images [B, V, H, W, C] at depths [D] along rays [B, P, 3], as [B, V, C, P, D]. What a view cannot see is 0.
+
+    In memory V comes first.
+    """
+    B, V = images.shape[:2]
+    x, y, z = cameras.projection(views).transpose(0, 1).unbind(-2)[:3]
+    to_grid = torch.stack([2 * x + OUTSIDE * z, 2 * y + OUTSIDE * z, z], -2)  # [V, B, 3, 4]
+    start = (to_grid @ F.pad(origins, (0, 1), value=1).mT).float()
+    stride = (to_grid[..., :3] @ directions.mT).float()
+    points = torch.addcmul(start[..., None], stride[..., None], depths).flatten(0, 1)  # [V B, 3, P, D]
+    in_front = points[:, 2:].clamp(min=1e-20)  # a point behind a camera then lands far away, or at -OUTSIDE
+    grid = torch.addcdiv(torch.full([], -OUTSIDE, device=points.device), points[:, :2], in_front)
+    seen = F.grid_sample(images.transpose(0, 1).flatten(0, 1).movedim(-1, 1), grid.movedim(1, -1), align_corners=False)
+    return seen.unflatten(0, (V, B)).transpose(0, 1)
+
+
+def view_weights(views: Cameras, origins: Tensor, directions: Tensor, depth: Tensor) -> Tensor:
+    """[B, Q, WEIGHTINGS, V]: in proportion to the powers 0, -2 and -6 of the angle between a view and a ray."""
+    sight = F.normalize((origins + depth * directions)[:, :, None] - cameras.positions(views)[:, None], dim=-1)
+    closeness = -(1.001 - (sight * directions[:, :, None]).sum(-1)).log().float()
+    return torch.stack([power * closeness for power in (0, 1, 3)], -2).softmax(-1)
+
+
+def _squared_length(colours: Tensor, dim: int, in_one_pass: bool) -> Tensor:
+    """One pass suits a GPU, and takes a CPU ten times as long."""
+    if in_one_pass:
+        return torch.linalg.vector_norm(colours, dim=dim).square_()
+    red, green, blue = colours.unbind(dim)
+    return red.square().addcmul_(green, green).addcmul_(blue, blue)
+
+
+def _store(out: Tensor, operator: Callable, *arguments: Any, **options: Any) -> None:
+    """Compute and cast in one pass. The compiler does so by itself, and fails on `out=` with a view."""
+    if torch.compiler.is_compiling():
+        out.copy_(operator(*arguments, **options))
+    else:
+        operator(*arguments, **options, out=out)
+
+
+def _summarise(seen: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
+    """Features [FEATURES, B, Q, points] of what the inputs show, [inputs, B, 4, Q, points], with 1 as its last channel.
+
+    These tensors are large, so each line is one pass, and no layout is changed.
+    """
+    is_mixed = dtype != seen.dtype  # as only on a GPU
+    squares = _squared_length(seen[:, :, :3], 2, is_mixed)
+    totals = (weights[:, None] @ seen.movedim(0, -2)).permute(3, 1, 0, 2, 4)  # [weightings, 4, B, Q, points]
+    total_squares = (weights @ squares.movedim(0, -2)).movedim(2, 0)  # [weightings, B, Q, points]
+
+    features = seen.new_empty(FEATURES, *squares.shape[1:], dtype=dtype)
+    means, *logarithms, share = features.split([3 * WEIGHTINGS, WEIGHTINGS, WEIGHTINGS, 1, 1])
+    share.copy_(totals[0, 3])  # before the next line changes it
+    coverage = totals[:, 3].add_(1e-3)
+    _store(means.unflatten(0, (-1, 3)), torch.div, totals[:, :3], coverage[:, None])
+    scatter = torch.addcdiv(total_squares, _squared_length(totals[:, :3], 1, is_mixed), coverage, value=-1)
+
+    # These three have FLOOR added. The last overwrites `squares`.
+    floor = torch.full([], FLOOR, device=seen.device)
+    mean_squares = torch.addcdiv(floor, total_squares, coverage)
+    variances = torch.addcdiv(floor, scatter.relu_(), coverage)
+    least = squares.sub_(seen[:, :, 3], alpha=UNSEEN).amin(0, keepdim=True).add_(UNSEEN + FLOOR)
+    for values, logarithm in zip((variances, mean_squares, least), logarithms, strict=True):
+        _store(logarithm, torch.add, 1, values.log_(), alpha=0.5)  # 1 + log(values) / 2: about -1 to 2
+    return features
+
+
+@torch.no_grad()
+def sweep(colours: Tensor, inputs: Cameras, targets: Cameras, corners: Tensor, size: int, depths: Tensor) -> Tensor:
+    """Features [B, V, N, S, D, FEATURES] of depths [D] at the S pixels of each patch with `corners` [B, V, N, 2].
+
+    `colours` [B, V, H, W, 3] should be centred on 0. The features are each weighting's mean colour, then the logarithms
+    of their variances and mean squares, the least square of any input, which is small if one sees a plain background,
+    and the share of the inputs that see the point. They are worked out without autocast, and stored in its precision.
+    """
+    pixels = corners[..., None, :] + cameras.shared_grid(size, size, 1, corners.device)
+    B, V, N, S, _ = pixels.shape
+    dtype = working_dtype(colours)
+    with torch.autocast(colours.device.type, enabled=False):
+        directions = cameras.ray_directions(targets, pixels.flatten(2, 3)).view(B, V * N, S, 3)
+        origins = cameras.positions(targets).repeat_interleave(N, 1)
+        weights = view_weights(inputs, origins, F.normalize(directions.mean(2), dim=-1), depths.median())
+        rays = origins.repeat_interleave(S, 1), directions.flatten(1, 2)
+        seen = look_up(F.pad(colours, (0, 1), value=1), inputs, *rays, depths)
+        features = _summarise(seen.transpose(0, 1).view(-1, B, 4, V * N, S * len(depths)), weights, dtype)
+    return features.view(FEATURES, B, V, N, S, -1).movedim(0, -1)  # elementwise work is fastest with features first
+
+
 class SweepDecoder(nn.Module):
     """The fast decoder with a plane sweep. A query chooses each pixel's depth, and corrects the colour seen there.
 
@@ -740,15 +773,15 @@ class SweepDecoder(nn.Module):
         D = args.sweep_depths
         S = args.patch_size**2
         self.depths = nn.Buffer(torch.tensor(np.geomspace(*args.sweep_range, D)).float(), persistent=False)
-        self.lift = nn.Linear(plane_sweep.FEATURES, width)
+        self.lift = nn.Linear(FEATURES, width)
         self.match = nn.Linear(width, width, bias=False)
         self.from_ray = nn.Linear(6, args.dim)
         self.from_sweep = nn.Linear(D * width, args.dim)
         self.blocks = nn.ModuleList(Block(config, args.dim) for _ in range(args.decoder_blocks))
         self.to_depths = nn.Linear(args.dim, D * width)
         self.to_logit = nn.Linear(width, 1, bias=False)
-        outputs = 3 + plane_sweep.WEIGHTINGS  # for a pixel: a correction, and a logit for each weighting
-        self.mlp = mlp([args.dim + S * plane_sweep.FEATURES, 4 * args.dim, S * outputs], nn.GELU)
+        outputs = 3 + WEIGHTINGS  # for a pixel: a correction, and a logit for each weighting
+        self.mlp = mlp([args.dim + S * FEATURES, 4 * args.dim, S * outputs], nn.GELU)
         nn.init.zeros_(self.mlp[-1].get_parameter("weight"))
 
     def forward(self, scene: Encoding, views: Cameras, corners: Tensor) -> Tensor:
@@ -756,7 +789,7 @@ class SweepDecoder(nn.Module):
         depths = self.args.camera_distance * self.depths  # [D]
         mean = scene.images.mean((1, 2, 3), keepdim=True)
         centred = COLOUR_GAIN * (scene.images - mean)
-        seen = plane_sweep.sweep(centred, scene.inputs, views, corners, size, depths)  # [B, V, N, S, D, features]
+        seen = sweep(centred, scene.inputs, views, corners, size, depths)  # [B, V, N, S, D, features]
         lifted = self.lift(seen.flatten(0, -2)).relu()  # flat, or adding the bias would take a pass of its own
         lifted = lifted.view(*seen.shape[:-1], -1)  # [B, V, N, S, D, width]
 
@@ -778,9 +811,12 @@ class SweepDecoder(nn.Module):
         out = self.mlp(torch.cat([x, surface.flatten(-2)], -1)).float().unflatten(-1, (size**2, -1))
         correction = out[..., :3] / OUTPUT_DIVISOR
         shares = out[..., 3:, None].softmax(-2)  # [B, V, N, S, weightings, 1]
-        colours = surface[..., : 3 * plane_sweep.WEIGHTINGS].unflatten(-1, (-1, 3))
+        colours = surface[..., : 3 * WEIGHTINGS].unflatten(-1, (-1, 3))
         blend = mean + (shares * colours).sum(-2) / COLOUR_GAIN
         return blend + correction
+
+
+# ---- Model: the whole ------------------------------------------------------------------------------------------------
 
 
 class SRT(nn.Module):
@@ -819,302 +855,22 @@ class SRT(nn.Module):
         return self.decode(scene, batch.targets, batch.corners)
 
 
-# ---- Model: the cascade ----------------------------------------------------------------------------------------------
-
-
-class Planes(NamedTuple):
-    """What the first sweep sees."""
-
-    features: Tensor  # [B, C, D, h / 4, w / 4]: mostly, how well the inputs agree
-    colours: Tensor  # [B, V, 3, D, h / 2, w / 2]: the inputs' on the planes,
-    trust: Tensor  # [B, V, D, h / 2, w / 2]: and how far each counts
-
-
-class Rendering(NamedTuple):
-    image: Tensor  # [B, 3, h, w]
-    log_probability: Tensor  # [B, D, h / 2, w / 2]: that the surface lies on each plane
-    planes: Planes
-
-
-def ready_to_warp(frustum: Frustum) -> tuple[Tensor, Tensor]:
-    """The inputs as floats [B, V, 4, H, W], and projections [B, V, 3, 4] that hold for them at any resolution."""
-    images = frustum.images.movedim(-1, 2) / 255
-    return images, normalised(frustum.projections, *images.shape[-2:])
-
-
-def disparity_at(places: Tensor, frustum: Frustum) -> Tensor:
-    """Disparities [B, D, h, w] at places from 0 (far) to 1 (near). A frustum's unit of length is its nearest depth."""
-    far = frustum.far.view(-1, 1, 1, 1)
-    return far + (1 - far) * places
-
-
-def sweep_planes(frustum: Frustum, places: Tensor) -> Planes:
-    """Warp the inputs, at half size, onto planes at `places` [D, 1, 1] from 0 (far) to 1 (near)."""
-    images, projections = ready_to_warp(frustum)
-    evenly, by_closeness = cost_volume.weightings(frustum.positions, frustum.presence)
-    swept = cost_volume.sweep(halve(images), projections, halve(frustum.rays), disparity_at(places, frustum))
-    features = cost_volume.describe(swept, [evenly, by_closeness])
-    features = torch.cat([features, (2 * places - 1).expand_as(features[:, :1])], 1)
-    trust = (swept.seen + 0.01) * evenly  # never quite 0, as the loss divides by its sum
-    return Planes(features, swept.colours, trust)
-
-
-class DepthNetwork(nn.Module):
-    """A cost volume's features [B, C, D, h / 2, w / 2] to a logit for each disparity of each pixel, [B, D, h, w].
-
-    Here h x w are a sweep's own pixels, which for the first are half the target's.
-    """
-
-    def __init__(self, features: int, widths: list[int], stride: tuple[int, int, int], cost_gain: float) -> None:
-        super().__init__()
-        self.cost_gain = cost_gain
-        self.lift = nn.Linear(features, widths[0])
-        self.unet = UNet(widths, stride)
-        self.to_logits = nn.Linear(widths[0], 4)  # one for each pixel of a cell
-        self.to_logits.weight.data *= 0.1  # so that it starts as a plain sweep, which trusts the cost
-
-    def forward(self, features: Tensor) -> Tensor:
-        # Channels are last in memory. Disparities are the last axis, as a CPU convolves a lone volume ten times more
-        # slowly if its first axis is short.
-        features = features.permute(0, 3, 4, 2, 1)  # [B, h / 2, w / 2, D, C]
-        hidden = self.unet(self.lift(features).relu().movedim(-1, 1)).movedim(1, -1)
-        cost = features[..., cost_volume.COST, None]  # how much the inputs disagree
-        logits = LOGIT_GAIN * self.to_logits(hidden).float() - self.cost_gain * cost  # [B, h / 2, w / 2, D, 4]
-        return F.pixel_shuffle(logits.permute(0, 3, 4, 1, 2), 2)[:, :, 0]
-
-
-class InputNetwork(nn.Module):
-    """Weighs each input at each candidate, beside the others, as IBRNet does (Wang et al. 2021)."""
-
-    def __init__(self, features: int, width: int) -> None:
-        super().__init__()
-        self.lift = nn.Linear(features, width)
-        self.from_own = nn.Linear(width, width)
-        self.from_all = nn.Linear(width, width, bias=False)
-        self.to_logit = nn.Linear(width, 1, bias=False)
-
-    def forward(self, features: list[Tensor], shares: Tensor) -> tuple[Tensor, Tensor]:
-        """Better `shares` [B, V, K, h / 2, w / 2], and a summary [B, C, K, h / 2, w / 2] of features of that shape."""
-        shares = shares[..., None]
-        hidden = self.lift(torch.stack(features, -1)).relu_()
-        consensus = (shares * hidden).sum(1, keepdim=True)
-        hidden = (self.from_own(hidden) + self.from_all(consensus)).relu_()
-        shares = (2 * self.to_logit(hidden).float() + shares.log()).softmax(1)
-        return shares[..., 0], (shares * hidden).sum(1).movedim(-1, 1)
-
-
-class Blender(nn.Module):
-    """Weighs the inputs' pictures of the target against each other, pixel by pixel, and corrects the result."""
-
-    def __init__(self, width: int, view_clues: int, pixel_clues: int) -> None:
-        super().__init__()
-        self.from_view = nn.Conv2d(8 + view_clues, width, 3, padding=1)  # 8 come from the colours and the prior
-        self.context = nn.Sequential(
-            nn.Conv2d(width + 3 + pixel_clues, 2 * width, 2, stride=2),
-            nn.ReLU(),
-            UNet([2 * width, 3 * width, 4 * width], (2, 2)),
-            nn.Conv2d(2 * width, 4 * width, 1),
-            nn.PixelShuffle(2),
-        )
-        self.mix = nn.Linear(width, width)
-        self.to_logit = nn.Linear(width, 1)
-        to_colour = nn.Conv2d(width, 3, 3, padding=1, bias=False)
-        to_colour.weight.data *= 0.05
-        self.correct = nn.Sequential(nn.Conv2d(width + 3, width, 3, padding=1), nn.ReLU(), to_colour)
-
-    def forward(self, colours: Tensor, log_prior: Tensor, view_clues: Tensor, pixel_clues: Tensor) -> Tensor:
-        """An image [B, 3, h, w] from `colours` [B, V, 3, h, w].
-
-        `log_prior` is [B, V, 1, h, w], `view_clues` [B, V, C, h, w] and `pixel_clues` [B, C, h, w].
-        """
-        prior = log_prior.softmax(1)
-        mean = (prior * colours).sum(1, keepdim=True)
-        centred = 3 * mean - 1.5  # this and the other gains bring each feature to about 1
-        deviation = colours - mean
-        distance = log_scale(deviation.square().sum(2, keepdim=True))
-        views = torch.cat([8 * deviation, distance, 2 * prior, centred.expand_as(colours), view_clues], 2)
-        hidden = self.from_view(views.flatten(0, 1).contiguous(memory_format=torch.channels_last)).relu_()
-        hidden = hidden.movedim(1, -1).unflatten(0, colours.shape[:2])  # [B, V, h, w, C]
-
-        pooled = (hidden * prior.movedim(2, -1)).sum(1)
-        summary = torch.cat([pooled, centred[:, 0].movedim(1, -1), pixel_clues.movedim(1, -1)], -1)
-        context = self.context(summary.movedim(-1, 1)).movedim(1, -1)
-        hidden = (self.mix(hidden) + context[:, None]).relu_()
-        weights = (3 * self.to_logit(hidden).float() + log_prior.movedim(2, -1)).softmax(1)  # [B, V, h, w, 1]
-        blend = (weights.movedim(-1, 2) * colours).sum(1)
-
-        detail = 8 * (blend - blur(blur(blend)))  # which interpolation and averaging have weakened
-        summary = torch.cat([(weights * hidden).sum(1), detail.movedim(1, -1)], -1)
-        return blend + self.correct(summary.movedim(-1, 1)).float() / 4
-
-
-class Candidates(NamedTuple):
-    """What the first sweep hands to the second. Each tensor ends in h / 2 and w / 2."""
-
-    disparity: Tensor  # [B, K, ...]
-    log_prior: Tensor  # [B, K, ...]
-    surface: Tensor  # [B, 1, ...]: the expected disparity
-    offset: Tensor  # [B, K, ...]: from that surface, in pixels of parallax, compressed by asinh
-    roughness: Tensor  # [B, K, ...]: the same, from a smoothed surface
-    speed: Tensor  # [B, V, 1, ...]: each input's parallax, in pixels for each unit of disparity
-    past_solid: Tensor  # [B, V, K, ...]: whether each input sees the candidate, if the surface is a solid's front,
-    past_sheet: Tensor  # and if it is a thin sheet
-
-
-class Cascade(nn.Module):
-    """Sweep planes at half size, test each pixel's likely depths at full size, then blend what the inputs show."""
-
-    def __init__(self, args: ModelArgs) -> None:
-        super().__init__()
-        self.args = args
-        width = args.channels
-        # A weighting is a set of weights over the inputs. Both sweeps are summed up evenly and by the inputs' closeness
-        # to the target, and the second also by their visibility.
-        coarse_features = cost_volume.width(weightings=2) + 1  # and the plane's place
-        input_features = cost_volume.INPUT_FEATURES + 2  # and the two visibilities
-        fine_features = cost_volume.width(weightings=3) + 3 + width  # and three of `Candidates`, and a summary
-        self.coarse = DepthNetwork(coarse_features, [width, 2 * width, 3 * width], (2, 2, 2), cost_gain=4)
-        self.inputs = InputNetwork(input_features, width)
-        self.fine = DepthNetwork(fine_features, [width, 2 * width], (2, 2, 1), cost_gain=1)
-        self.blender = Blender(width, view_clues=4, pixel_clues=5)  # as listed in `blend`
-
-    def places(self, frustum: Frustum) -> Tensor:
-        """Of the first sweep's planes, [D, 1, 1]."""
-        return ramp(self.args.planes, 0, 1, frustum.far.device)[:, None, None]
-
-    def forward(self, crops: Crops) -> Rendering:
-        planes = sweep_planes(crops.frustum, self.places(crops.frustum))
-        log_probability = self.coarse(planes.features).log_softmax(1)
-        return Rendering(self.finish(log_probability.detach(), crops.frustum), log_probability, planes)
-
-    def render(self, frustum: Frustum) -> Tensor:
-        """The same image in less memory, as it sweeps a few planes at a time and keeps only their features."""
-        features = [sweep_planes(frustum, few).features for few in self.places(frustum).split(4)]
-        return self.finish(self.coarse(torch.cat(features, 2)).log_softmax(1), frustum)
-
-    def finish(self, log_probability: Tensor, frustum: Frustum) -> Tensor:
-        """The image [B, 3, h, w], by a second sweep at full size through each pixel's likely disparities."""
-        images, projections = ready_to_warp(frustum)
-        candidates = self.propose(log_probability, frustum)
-        swept = cost_volume.sweep(images, projections, frustum.rays, double(candidates.disparity))
-        probability, shares = self.weigh(swept, candidates, frustum)
-        return self.blend(swept, probability, shares, candidates, frustum)
-
-    def propose(self, log_probability: Tensor, frustum: Frustum) -> Candidates:
-        """K disparities for each pixel, from the first sweep's distribution p over the planes.
-
-        They stand at quantiles of sqrt(p), so that a second surface gets some too. A prior of sqrt(p) then restores p.
-        """
-        planes = disparity_at(self.places(frustum), frustum)
-        surface = (log_probability.exp() * planes).sum(1, keepdim=True)
-        log_sqrt_p = log_probability / 2
-        places = cost_volume.quantiles(log_sqrt_p.softmax(1), self.args.candidates)
-        disparity = disparity_at(places, frustum)
-        log_prior = cost_volume.interpolate(log_sqrt_p, places)
-
-        _, by_closeness = cost_volume.weightings(frustum.positions, frustum.presence)
-        motion = cost_volume.parallax(surface, halve(frustum.rays), frustum.positions, frustum.focal)
-        speed = motion.norm(dim=2, keepdim=True)
-        usual_speed = (by_closeness * speed).sum(1)
-        offset = ((disparity - surface) * usual_speed).asinh()
-        roughness = ((disparity - blur(surface)) * usual_speed).asinh()
-        past_solid, past_sheet = cost_volume.visibility(surface, disparity, motion)
-        return Candidates(disparity, log_prior, surface, offset, roughness, speed, past_solid, past_sheet)
-
-    def weigh(self, swept: Sweep, candidates: Candidates, frustum: Frustum) -> tuple[Tensor, Tensor]:
-        """Each candidate's probability [B, K, h, w], and each input's share [B, V, K, h, w] of its colour."""
-        evenly, by_closeness = cost_volume.weightings(frustum.positions, frustum.presence)
-        # An input that seems hidden keeps a little weight, as the first surface may be wrong.
-        by_visibility = by_closeness * (0.03 + candidates.past_solid) * (0.3 + 0.7 * candidates.past_sheet)
-        guess = F.normalize((halve(swept.seen) + 1e-3) * by_visibility, p=1, dim=1)
-        about_inputs = [*cost_volume.describe_inputs(swept, guess), candidates.past_solid, candidates.past_sheet]
-        shares, summary = self.inputs(about_inputs, guess)
-
-        costs = cost_volume.describe(swept, [evenly, by_closeness, by_visibility])
-        prior = candidates.log_prior.clamp(min=-5) / 1.5 + 1  # on a scale of about -2 to 1
-        about_candidates = torch.stack([prior, candidates.offset, candidates.roughness], 1)
-        logits = self.fine(torch.cat([costs, about_candidates, summary], 1))
-        return (logits + double(candidates.log_prior)).softmax(1), double(shares)
-
-    def blend(
-        self, swept: Sweep, probability: Tensor, shares: Tensor, candidates: Candidates, frustum: Frustum
-    ) -> Tensor:
-        """Make each input's picture of the target, and hand those to the blender with clues to how good they are."""
-        evenly, by_closeness = cost_volume.weightings(frustum.positions, frustum.presence)
-        far = frustum.far.view(-1, 1, 1, 1)
-        joint = shares * probability[:, None] + 1e-9  # [B, V, K, h, w]: of an input and a candidate
-        total = joint.sum(2, keepdim=True)
-        colours = (swept.colours * (joint / total)[:, :, None]).sum(3)
-
-        sight = torch.stack([swept.seen, double(candidates.past_solid), double(candidates.past_sheet)], 2)
-        seen, visible = (sight * probability[:, None, None]).sum(3).split([1, 2], 2)
-        sweep_length = double(candidates.speed) * (1 - far[:, None])  # in pixels
-        view_clues = torch.cat([seen, visible, (sweep_length / 16).asinh()], 2)
-        offset = double(candidates.offset)
-        pixel_clues = [
-            (probability * offset).sum(1, keepdim=True),  # how far the second sweep moved the surface,
-            ((probability * offset**2).sum(1, keepdim=True) + 0.1).log(),  # and how unsure it is
-            (seen * by_closeness).sum(1),
-            cost_volume.coverage(seen * evenly),
-            double((candidates.surface - far) / (1 - far)),
-        ]
-        # The shares already shun what an input does not see; a weak power of `seen` softens the seams at its edges.
-        log_prior = total.log() + 0.3 * (seen + 1e-3).log() + frustum.presence.log()[..., None, None, None]
-        return self.blender(colours, log_prior, view_clues, torch.cat(pixel_clues, 1))
-
-
 # ---- Loss and optimizer ----------------------------------------------------------------------------------------------
 
 
-def make_model(config: ModelConfig) -> SRT | Cascade:
-    return Cascade(config.args) if config.model_type == "cascade" else SRT(config)
-
-
-def surprise(log_probability: Tensor, planes: Planes, truth: Tensor) -> Tensor:
-    """How a photo [B, 3, h, w] teaches depth: -log sum_d p(d) L(d), for each pixel [B, 1, h / 2, w / 2].
-
-    L(d) = (the inputs' mean of 1 / error)^2 is high if any input shows the true colours on plane d, and is flat where
-    the photo has no texture.
-    """
-    errors = (planes.colours - halve(truth)[:, None, :, None]).square().sum(2)  # [B, V, D, h / 2, w / 2]
-    errors = (errors + blur(errors)) / 2 + NOISE
-    log_likelihood = 2 * ((planes.trust / errors).sum(1) / planes.trust.sum(1)).log()
-    log_likelihood = log_likelihood - log_likelihood.amax(1, keepdim=True)
-    return -(log_probability + log_likelihood).logsumexp(1, keepdim=True)
-
-
-def cascade_loss(rendering: Rendering, crops: Crops) -> dict[str, Tensor]:
-    """The logarithm of each crop's error, as in a mean of PSNRs, and a term that teaches the first sweep."""
-    truth, usable = (crops.truth.movedim(-1, 1) / 255).split([3, 1], 1)
-    share = usable.mean((1, 2, 3)).clamp(min=1e-3)
-    mse = ((rendering.image - truth).square() * usable).mean((1, 2, 3)) / share
-    floor = 2e-3  # about a photo's error, so that crops that are much easier do not count for much more
-    depth_loss = (surprise(rendering.log_probability, rendering.planes, truth) * halve(usable)).mean()
-    depth_weight = 0.3  # any value would do: the first sweep has no other gradient, and the optimizer rescales it
-    loss = (mse + floor).log().mean() + depth_weight * depth_loss
-    return {"loss": loss, "mse": mse.mean(), "depth_loss": depth_loss}
-
-
-def perceptual_loss(predicted: Any, batch: Batch | Crops, training: TrainingConfig) -> Tensor:
-    """The mean LPIPS of the crops, or of the squares that a transformer's patches form."""
-    if isinstance(batch, Crops):
-        images = predicted.image.movedim(1, -1)
-        truth, usable = (batch.truth / 255).split([3, 1], -1)
-    else:
-        images = patches.join_squares(predicted[..., :3])
-        truth = patches.join_squares(batch.colours / 255)
-        usable = None
+def perceptual_loss(predicted: Tensor, batch: Batch, training: TrainingConfig) -> Tensor:
+    """The mean LPIPS of the squares that the patches form."""
+    images = join_squares(predicted[..., :3])
+    truth = join_squares(batch.colours / 255)
     with autocast(training, truth.device):
-        return load_lpips(training.vgg, truth.device)(images, truth, usable).mean()
+        return load_lpips(training.vgg, truth.device)(images, truth).mean()
 
 
-def reconstruction_loss(predicted: Any, batch: Batch | Crops) -> dict[str, Tensor]:
-    if isinstance(batch, Crops):
-        return cascade_loss(predicted, batch)
+def reconstruction_loss(predicted: Tensor, batch: Batch) -> dict[str, Tensor]:
     return {"loss": F.mse_loss(predicted, batch.colours / 255)}
 
 
-def compute_loss(predicted: Any, batch: Batch | Crops, training: TrainingConfig) -> dict[str, Tensor]:
+def compute_loss(predicted: Tensor, batch: Batch, training: TrainingConfig) -> dict[str, Tensor]:
     """Means over the batch. "loss" is minimised, and every entry is logged."""
     losses = reconstruction_loss(predicted, batch)
     if training.perceptual_weight:
@@ -1123,18 +879,15 @@ def compute_loss(predicted: Any, batch: Batch | Crops, training: TrainingConfig)
     return losses
 
 
-def hidden_matrices(model: SRT | Cascade) -> list[Tensor]:
+def hidden_matrices(model: SRT) -> list[Tensor]:
     """The weights that Muon takes. They go by their shape or their module's class, never by their name."""
-    if isinstance(model, Cascade):  # all but the layers that read or write a few numbers
-        weights: list[Tensor] = [weight for weight in model.parameters() if weight.ndim > 1]
-        return [weight for weight in weights if min(len(weight), weight[0].numel()) >= 16]
     parts: list[nn.Module] = [module for module in model.modules() if isinstance(module, Block)]
     if isinstance(model.decoder, SweepDecoder):
         parts.append(model.decoder.mlp)
     return [weight for part in parts for weight in part.parameters() if weight.ndim == 2]
 
 
-def make_optimizer(model: SRT | Cascade, training: TrainingConfig) -> Optimizer:
+def make_optimizer(model: SRT, training: TrainingConfig) -> Optimizer:
     decay = 0.0 if training.noadamW else 0.01
     if training.muon:
         return Muon(model.parameters(), hidden_matrices(model), weight_decay=decay, betas=(0.9, 0.95))
@@ -1163,7 +916,7 @@ def render(model: SRT, views: Views, targets: Cameras, config: Config, chunk: in
         for view in range(len(targets.size)):
             target = take(targets, (None, slice(view, view + 1)))  # with B and V of 1
             colours = torch.cat([model.decode(scene, target, part[None, None])[0, 0] for part in parts])
-            images.append(patches.join(colours, height, width, size))
+            images.append(join_patches(colours, height, width, size))
     return torch.stack(images)[..., :3].clamp(0, 1)
 
 
@@ -1191,18 +944,15 @@ def score_scene(
 
 
 def evaluate(
-    model: Any,
-    scenes: Scenes | Captures,
+    model: SRT,
+    scenes: Scenes,
     config: Config,
     device: torch.device,
     max_eval: int | None,
     full_scale: bool,
-    verbose: bool = False,
     card: Scorecard | None = None,
 ) -> dict[str, float]:
     """Means over all target images. Scenes go through one at a time, so a score cannot depend on the ranks."""
-    if isinstance(scenes, Captures):
-        return evaluate_captures(model, scenes, config, max_eval, verbose, card)
     indices = ranks.my_share(scenes.chosen(max_eval))
     loaded = progress(fixed_views(scenes, indices, config, config.training.num_workers), "evaluating", len(indices))
     rows = [score_scene(model, views, config, device, full_scale, card) for views in until_stopped(loaded)]
@@ -1213,14 +963,10 @@ def labelled_inputs(views: Views) -> list[tuple[str, Tensor]]:
     return [(f"input {number}", image) for number, image in enumerate(views.images, 1)]
 
 
-def visualize(
-    model: Any, scenes: Scenes | Captures, config: Config, device: torch.device, max_eval: int | None
-) -> Image | None:
+def visualize(model: SRT, scenes: Scenes, config: Config, device: torch.device, max_eval: int | None) -> Image | None:
     """A row for each of up to four scenes: its inputs, then truth beside prediction for two targets."""
     if ranks.rank() > 0:
         return None
-    if isinstance(scenes, Captures):
-        return visualize_captures(model, scenes, config, max_eval)
     rows = []
     for views in until_stopped(fixed_views(scenes, scenes.chosen(min(max_eval or 4, 4)), config)):
         views = to_device(views, device)
@@ -1235,19 +981,16 @@ def visualize(
 
 def animation_cameras(views: Views, is_video: bool, frames: int = 36) -> Cameras:
     """An orbit or, for a video, the way from the first input to the last and back."""
-    poses = torch.cat([views.inputs.world_to_camera, views.targets.world_to_camera])
+    poses = cameras.to_poses(torch.cat([views.inputs.world_to_camera, views.targets.world_to_camera]))
     last = max(len(views.images) - 1, 1)  # a lone input goes to the first target
     path = camera_paths.there_and_back(poses[0], poses[last], frames) if is_video else camera_paths.orbit(poses, frames)
-    return take(views.targets, [0] * frames)._replace(world_to_camera=path)
+    return take(views.targets, [0] * frames)._replace(world_to_camera=cameras.from_poses(path))
 
 
 def export_renders(
-    model: Any, scenes: Scenes | Captures, config: Config, device: torch.device, count: int | None, folder: Path
+    model: SRT, scenes: Scenes, config: Config, device: torch.device, count: int | None, folder: Path
 ) -> None:
     """An animation for each of `count` scenes, or of four."""
-    if isinstance(scenes, Captures):
-        export_films(model, scenes, config, count, folder)
-        return
     for number, index in progress(ranks.my_share(list(enumerate(scenes.chosen(count or 4)))), "rendering"):
         views = next(fixed_views(scenes, [index], config), None)
         if views is None:
@@ -1258,142 +1001,6 @@ def export_renders(
         file = pictures.beside_other_sizes(folder / f"{number}_{file_name(views.name)}.gif", sheets[0])
         pictures.save_animation(file, sheets)
         print(f"wrote {file}", flush=True)
-
-
-# ---- Evaluation, pictures and export: captures -----------------------------------------------------------------------
-
-
-def load_model(path: Path | str, device: torch.device | str = "cpu") -> Any:
-    """The model in a checkpoint of this script."""
-    stored = read_torch_file(Path(path))
-    check_format(stored, Path(path))
-    model = make_model(convert(ModelConfig, stored["config"]["model"], "model"))
-    load_state(model, stored["model"], Path(path))
-    return model.to(device).eval()
-
-
-def spans(length: int, longest: int) -> list[tuple[range, slice]]:
-    """Windows of at most `longest` pixels along a side, and the part of each that is far enough from a cut to keep."""
-    end = length + -length % STRIDE
-    found = []
-    done = 0
-    while done < length:
-        start = max(done - REACH, 0)
-        stop = min(start + longest, end)
-        keep_to = length if stop == end else stop - REACH
-        found.append((range(start, stop), slice(done - start, keep_to - start)))
-        done = keep_to
-    return found
-
-
-@torch.no_grad()
-def render_shot(model: Cascade, capture: PosedCapture, shot: Shot, tile: int = 576) -> Tensor:
-    """A full image [H, W, 3]. It is made in tiles, which bound the memory and change nothing."""
-    require(tile % STRIDE == 0 and tile > 2 * REACH, f"a tile must be a multiple of {STRIDE}, and above {2 * REACH}")
-    device = next(model.parameters()).device
-    height, width = shot.camera.size
-    strips = []
-    for rows, kept_rows in spans(height, tile):
-        tiles = []
-        for columns, kept_columns in spans(width, tile):
-            frustum = to_device(take(cut_frustum(capture, shot, rows, columns), None), device)
-            tiles.append(model.eval().render(frustum)[0, :, kept_rows, kept_columns])
-        strips.append(torch.cat(tiles, 2))
-    return torch.cat(strips, 1).movedim(0, -1).clamp(0, 1)
-
-
-def predict_photo(model: Cascade, capture: PosedCapture, number: int, config: Config) -> tuple[Tensor, list[int]]:
-    """A photo as the model makes it from the nearest others, on the CPU, and those others."""
-    camera = capture.cameras[number]
-    shot = capture.shot(camera, config.data.num_input_views, without=number)
-    with autocast(config.training, next(model.parameters()).device):
-        return render_shot(model, capture, shot).cpu(), shot.inputs.tolist()
-
-
-def score_photo(
-    model: Cascade, capture: PosedCapture, number: int, config: Config, card: Scorecard | None = None, index: int = 0
-) -> dict[str, float]:
-    """The scores of one photo, which `card` gets too. `index` is the capture's number in its split."""
-    card = card or Scorecard()
-    predicted, inputs = predict_photo(model, capture, number, config)
-    photo, *others = (torch.from_numpy(capture.view(each).image) / 255 for each in (number, *inputs))
-    nearest = pictures.resized(others[0][..., :3], photo.shape[:2])
-    mean_colour = torch.stack([image[..., :3].mean((0, 1)) for image in others]).mean(0)
-
-    predicted, photo, nearest = (
-        metrics.without_border(x, config.data.eval_border) for x in (predicted, photo, nearest)
-    )
-    truth, usable = photo.split([3, 1], -1)
-    guesses = {"psnr_nearest": nearest, "psnr_mean_colour": mean_colour}
-    scores = metrics.masked_scores(predicted, truth, usable, guesses, lpips=card.lpips)
-    names = {"scene": Path(capture.name).absolute().name, "view": capture.photos[number].name}
-    card.add((index, number), scores, predicted * usable, truth * usable, **names)
-    return scores
-
-
-def evaluate_captures(
-    model: Cascade,
-    captures: Captures,
-    config: Config,
-    max_eval: int | None,
-    verbose: bool = False,
-    card: Scorecard | None = None,
-) -> dict[str, float]:
-    """The mean over captures of the mean over each one's held-out photos, on all their pixels."""
-    require(not captures or captures.hold_out_every, "data.hold_out_every is 0, so there is no photo to score")
-    rows = []
-    for index, capture, targets in until_stopped(captures.for_this_rank(max_eval)):
-        views = []
-        for number in until_stopped(progress(targets, captures.name(index))):
-            with captures.skipping_faults(index):
-                views.append(score_photo(model, capture, number, config, card, index))
-        mean = ranks.mean_of(views)
-        rows += views if captures.is_one_capture else [mean]
-        if verbose and mean and not captures.is_one_capture:
-            print(f"{printable(captures.name(index))}  {format_scores(mean)}", flush=True)
-    return ranks.mean_across_ranks(rows)
-
-
-def visualize_captures(model: Cascade, captures: Captures, config: Config, max_eval: int | None) -> Image | None:
-    """A row for each of up to four captures: the nearest input, the truth and the prediction."""
-    rows = []
-    for index in until_stopped(iter(captures.chosen(min(max_eval or 4, 4)))):
-        with captures.skipping_faults(index):
-            capture = captures.open(index)
-            targets = capture.pool if captures.is_training or not len(capture.held_out) else capture.held_out
-            number = targets[len(targets) // 2]
-            predicted, inputs = predict_photo(model, capture, number, config)
-            nearest = torch.from_numpy(capture.view(inputs[0]).image[..., :3])
-            truth, usable = (torch.from_numpy(capture.view(number).image) / 255).split([3, 1], -1)
-            score = metrics.masked_scores(predicted, truth, usable, {}, with_ssim=False).get("psnr", math.nan)
-            rows.append([("nearest input", nearest), ("truth", truth), (f"predicted {score:.1f} dB", predicted)])
-    return pictures.grid(rows) if rows and not ranks.signals_received else None
-
-
-def export_films(model: Cascade, captures: Captures, config: Config, max_eval: int | None, folder: Path) -> None:
-    """For each capture, its held-out views and a film along a path among its cameras."""
-    data = config.data
-    written = 0
-    for index, capture, targets in captures.for_this_rank(max_eval):
-        place = folder / captures.export_name(index)
-        for number in progress(targets, f"{captures.name(index)}: views"):
-            with captures.skipping_faults(index):
-                predicted, _ = predict_photo(model, capture, number, config)
-                name = f"{number:04d}_{file_name(Path(capture.photos[number].name).stem)}.png"
-                pictures.save_picture(place / name, pictures.to_pillow(predicted))
-                written += 1
-        if captures.is_one_capture and ranks.rank() > 0:
-            continue
-        if data.film_frames:
-            with captures.skipping_faults(index), autocast(config.training, next(model.parameters()).device):
-                shots = capture.film(data.film_frames, data.num_input_views)
-                title = f"{captures.name(index)}: film"
-                frames = (render_shot(model, capture, shot) for shot in progress(shots, title))
-                save_film(place / f"film_{len(shots)}_frames.mp4", frames, shots[0].camera.size)
-                written += 1
-        if place.exists():
-            print(f"wrote {printable(str(place))}", flush=True)
-    require(ranks.any_rank(written > 0), "nothing could be rendered")
 
 
 # ---- Training --------------------------------------------------------------------------------------------------------
@@ -1425,7 +1032,7 @@ def parse_args() -> argparse.Namespace:
     add("--profile", action="store_true", help="as --speed_test, with a trace and the costliest operators")
     add("--lpips", action="store_true", help="add LPIPS to the scores; implies --full-scale")
     add("--save-images", action="store_true", help="with --eval-only, keep plain PNGs; implies --full-scale")
-    add("--render", action="store_true", help="write films of scenes, and exit")
+    add("--render", action="store_true", help="write animations of scenes, and exit")
     overrides, rest = split_overrides(sys.argv[1:], parser)
     args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
     if args.profile and args.speed_test is None:
@@ -1563,35 +1170,25 @@ def due(it: int, every: int) -> bool:
 
 def protocol(data: DataConfig, args: argparse.Namespace) -> dict[str, Any]:
     """What must be equal, besides the data, for two models' scores to be compared."""
-    if data.dataset == "captures":
-        keys = ["num_input_views", "max_side", "hold_out_every", "eval_border"]
-    else:
-        keys = ["num_input_views", "num_target_views", "downsample"]
-        keys += {"demo": ["image_size"], "re10k": ["image_size", "frame_gap"], "nmr": ["every_input"]}.get(
-            data.dataset, []
-        )
-        keys += [] if args.full_scale else ["num_points"]
-    full_scale = args.full_scale or data.dataset == "captures"
-    return {"full_scale": full_scale, "max_eval": args.max_eval} | {f"data.{key}": getattr(data, key) for key in keys}
+    of_dataset = {"demo": ["image_size"], "re10k": ["image_size", "frame_gap"], "nmr": ["every_input"]}
+    keys = ["num_input_views", "num_target_views", "downsample", *of_dataset.get(data.dataset, [])]
+    keys += [] if args.full_scale else ["num_points"]
+    flags = {"full_scale": args.full_scale, "max_eval": args.max_eval}
+    return flags | {f"data.{key}": getattr(data, key) for key in keys}
 
 
-def use_checkpoint(model: Any, config: Config, args: argparse.Namespace, device: torch.device, folder: Path) -> None:
+def use_checkpoint(model: SRT, config: Config, args: argparse.Namespace, device: torch.device, folder: Path) -> None:
     """--render and --eval-only."""
     split = "test" if args.test else "val"
     lpips = load_lpips(config.training.vgg, device) if args.lpips else None
-    take_all = args.checkpoint is not None  # weights from elsewhere have no split of their own in a flat folder
-    held_out = open_data(config.data, split, take_all=take_all)
+    held_out = open_scenes(config.data, split)
     path = args.checkpoint or folder / "model.pt"
     stored = load_weights(model, path, config, gta.translate_checkpoint, partial=args.partial)
-    if isinstance(held_out, Captures):
-        if held_out.is_one_capture:
-            held_out.check_some()
-        held_out.warn_of_trained(stored["data_files"], args.max_eval)
     if args.render:
         export_renders(model, held_out, config, device, args.max_eval, folder / "render")
     if args.eval_only:
         card = Scorecard(lpips, folder if args.save_images else None)
-        scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale, verbose=True, card=card)
+        scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale, card)
         require(scores, "nothing could be scored")
         data = fingerprint_held_out(held_out.files, held_out.contents())
         about = Evaluation(Path(__file__).stem, config, path, stored, split, data, protocol(config.data, args))
@@ -1599,32 +1196,33 @@ def use_checkpoint(model: Any, config: Config, args: argparse.Namespace, device:
         ranks.say(json_row(stored["it"], stored["t"], split, scores))
 
 
-def count_items(held_out: Scenes | Captures) -> int:
-    """Of those that --max-eval counts."""
-    return held_out.count_items() if isinstance(held_out, Captures) else len(held_out)
+def check_distance(views: Views, expected: float) -> None:
+    """Warn if cameras that surround a subject are much nearer to it, or farther, than the config says."""
+    poses = cameras.to_poses(torch.cat([views.inputs.world_to_camera, views.targets.world_to_camera]))
+    distance = camera_paths.distance_to(camera_paths.focus_point(poses), poses)
+    if distance > 0 and not 2 / 3 < distance / expected < 3 / 2:
+        found = f"the first scene's cameras stand {distance:.2g} away"
+        ranks.warn(f"model.args.camera_distance is {expected:g}, but {found}")
 
 
-def check_data(train_set: Scenes | Captures, held_out: Scenes | Captures, config: Config, full_scale: bool) -> None:
+def check_data(train_set: Scenes, held_out: Scenes, config: Config) -> None:
     """Unusable data should fail now, not at the first evaluation."""
     views: Any = None
     for scenes in filter(len, (held_out, train_set)):
-        if isinstance(scenes, Captures):
-            scenes.check_some()
-        else:
-            first_few = fixed_views(scenes, range(min(len(scenes), 16)), config)
-            views = next(first_few, None)
-            require(views, f"none of the first scenes in {config.data.path} can be read")
-    if isinstance(train_set, Captures):  # they have no distance to set, and are always scored on all pixels
-        return
+        views = next(fixed_views(scenes, range(min(len(scenes), 16)), config), None)
+        require(views, f"none of the first scenes in {config.data.path} can be read")
     if config.model.model_type == "fast" and config.data.dataset != "re10k":  # a video's cameras do not converge
-        poses = torch.cat([views.inputs.world_to_camera, views.targets.world_to_camera])
-        camera_paths.check_distance(poses.numpy(), config.model.args.camera_distance)
-    require(full_scale or config.training.model_selection_metric != "ssim", "selecting by ssim needs --full-scale")
+        check_distance(views, config.model.args.camera_distance)
+
+
+def translate_config(values: dict[str, Any]) -> dict[str, Any]:
+    """Our keys, for a config of GTA's or a stored one."""
+    return gta.translate_config(migrations.transformer_config(values))
 
 
 def main() -> None:
     args = parse_args()
-    config = load_config(Config, args.config, args.overrides, args.datapath, args.seed, gta.translate_config)
+    config = load_config(Config, args.config, args.overrides, args.datapath, args.seed, translate_config)
     if args.print_config:
         print(describe_config(config))
         return
@@ -1635,16 +1233,17 @@ def main() -> None:
     folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed, needs_run)
     device = init_ddp()
     torch.manual_seed(seed_from(config.seed, "weights"))
-    model = make_model(config.model).to(device)
+    model = SRT(config.model).to(device)
     describe_model(model, args.print_model)
     if args.eval_only or args.render:
         use_checkpoint(model, config, args, device, folder)
         return
 
+    require(args.full_scale or training.model_selection_metric != "ssim", "selecting by ssim needs --full-scale")
     require(args.lpips or training.model_selection_metric != "lpips", "selecting by lpips needs --lpips")
     if args.lpips or training.perceptual_weight:
         load_lpips(training.vgg, device)  # so that a failed download shows now
-    train_set = open_data(config.data, "train")
+    train_set = open_scenes(config.data, "train")
     if args.speed_test:
         for_each_rank = max(training.batch_size // args.speed_test // ranks.world_size(), 1)
         training.batch_size = for_each_rank * ranks.world_size()
@@ -1657,16 +1256,14 @@ def main() -> None:
         speed_test(step, batches, training, device, folder, model, args.profile)
         return
 
-    held_out = open_data(config.data, split, needed=False)  # a download may not have reached it yet
+    held_out = open_scenes(config.data, split, needed=False)  # a download may not have reached it yet
     ranks.say(f"data: {len(train_set):,} train and {len(held_out):,} {split} scenes")
-    check_data(train_set, held_out, config, args.full_scale)
-    epoch_size = len(train_set) * (CROPS_AN_EPOCH if isinstance(train_set, Captures) else 1)
+    check_data(train_set, held_out, config)
 
     # If the folder holds a run, this restores its model, optimizer and scaler.
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
     run = Run(folder, Path(__file__).stem, config, train_set.files, data_contents=train_set.contents(), **parts)
-    full_scale = args.full_scale or isinstance(held_out, Captures)
-    run.score_on(held_out.files, count_items(held_out), held_out.contents(), full_scale=full_scale)
+    run.score_on(held_out.files, len(held_out), held_out.contents(), full_scale=args.full_scale)
     if args.checkpoint and not run.resumed:
         load_weights(model, args.checkpoint, config, gta.translate_checkpoint, partial=args.partial)
     start = run.it
@@ -1702,12 +1299,12 @@ def main() -> None:
         stop = ranks.stop_requested()
 
         if last or due(it, training.print_every):
-            log.training(epoch=it * training.batch_size / epoch_size, lr=get_lr(max(it - 1, 0), training))
+            log.training(epoch=it * training.batch_size / len(train_set), lr=get_lr(max(it - 1, 0), training))
         if stop or last or validate or draw or backup or due(it, training.checkpoint_every):
             run.save(backup, final=stop or last)  # first, so that a death during the evaluation loses nothing
         if validate and not stop:
             card = Scorecard(load_lpips(training.vgg, device) if args.lpips else None)
-            scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale, card=card)
+            scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale, card)
             stop = ranks.stop_requested()  # then the evaluation was cut short, and the resume does it
             if not stop:
                 run.save_if_best(scores if split == "val" else {}, args.max_eval)

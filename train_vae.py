@@ -74,8 +74,7 @@ from common.core.loader import (
     until_stopped,
 )
 from common.core.ranks import progress
-from common.data.prepared import check_splits
-from common.data.primitive_sets import Shape, Shapes, built_in_shapes, folder_shapes
+from common.data.shapes import Shape, Shapes, built_in_meshes, check_splits, folder_meshes
 from common.evaluation import metrics, pictures
 from common.evaluation.meshing import check_export, export_glb
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
@@ -159,7 +158,7 @@ class Config:
     training: TrainingConfig = field(default_factory=TrainingConfig)
 
     def __post_init__(self) -> None:
-        check_export(self.data)
+        check_export(self.data.max_faces, self.data.texture_size, self.data.grid)
         model = self.model
         training = self.training
         require(4 <= self.data.num_prims <= 16_384, "data.num_prims must be from 4 to 16,384")
@@ -214,8 +213,8 @@ def open_shapes(data: DataConfig) -> dict[str, Shapes]:
     """The train, val and test split."""
     if data.dataset == "demo":
         require(data.path is None, f"data.dataset is demo, which reads no files, yet the data path is {data.path}")
-        return built_in_shapes(data.demo_shapes, data.num_prims)
-    return folder_shapes(data.path, data.cache_dir, data.num_prims)
+        return built_in_meshes(data.demo_shapes, data.num_prims)
+    return folder_meshes(data.path, data.cache_dir, data.num_prims)
 
 
 ORDERS = torch.tensor(list(permutations(range(3))))  # [6, 3]: of the axes, or of red, green and blue
@@ -568,7 +567,7 @@ def reconstruct(model: VAE, patches: Tensor, training: TrainingConfig, chunk: in
 
 def rebuild(model: VAE, shape: Shape, config: Config, device: torch.device) -> dict[str, Primitives]:
     """A mesh's primitives as they were fitted, and after the VAE."""
-    fitted, _ = shape.load()
+    fitted, _ = shape.fit()
     fitted = to_device(fitted, device)
     patches = reconstruct(model, normalise(fitted, config.data.incl_srt), config.training)
     return {"fitted": fitted, "reconstructed": denormalise(patches, fitted.srt)}
@@ -663,7 +662,7 @@ def export_meshes(model: VAE, shapes: Shapes, config: Config, device: torch.devi
     """Two GLB files for each of `count` meshes, in the source's own position and scale."""
     data = config.data
     for number, shape in progress(ranks.my_share(list(enumerate(shapes[:count]))), "meshing"):
-        _, placement = shape.load()
+        _, placement = shape.fit()
         for name, primitives in rebuild(model, shape, config, device).items():
             file = folder / f"{number}_{file_name(shape.name)}_{name}.glb"
             written = export_glb(file, primitives, placement, data.grid, data.max_faces, data.texture_size)

@@ -7,8 +7,6 @@ import torch
 
 from tests.jobs import MODES, SCRIPTS, Job
 
-TURNS = 48  # CI runs one slow test in this many, and the commit's hash says which
-
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
 
@@ -18,9 +16,6 @@ def pytest_collection_modifyitems(items):
         script = item.callspec.params.get("finished", "srt") if hasattr(item, "callspec") else "srt"
         if script not in (SCRIPTS if item.get_closest_marker("every_script") else ["srt"]):
             item.add_marker(pytest.mark.slow)
-    slow = [item for item in items if item.get_closest_marker("slow")]
-    for item in slow[int(os.environ.get("TRAIN3D_COMMIT", "0"), 16) % TURNS :: TURNS]:
-        item.add_marker(pytest.mark.in_turn)
 
 
 def pytest_runtest_setup(item):

@@ -1,9 +1,15 @@
-"""Run the scripts as users do, on configs small enough for a test."""
+"""Run the scripts as users do, in processes of their own, on configs small enough for a test."""
 
+import atexit
 import json
+import multiprocessing
 import os
+import resource
+import runpy
+import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -12,7 +18,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests/fixtures"
-SCRIPTS = ["srt", "nerf", "vae", "prior"]
+SCRIPTS = ["srt", "cascade", "nerf", "vae", "prior"]
 MODES = ["prior_voxels", "prior_primitives"]  # more configs of a script
 FOREVER = ("training.max_it=1e9",)
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
@@ -20,6 +26,59 @@ ONE_NODE = ["--standalone", "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"]
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
 if sys.platform == "darwin":
     ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo0"
+
+
+# Importing torch takes longer than a tiny run, so a script's process is forked from one that has imported it.
+FORKS = multiprocessing.get_context("forkserver")
+LIBRARIES = ["torch._dynamo", "torch.utils.benchmark", "scipy.optimize", "scipy.spatial", "trimesh", "pydantic.main"]
+FORKS.set_forkserver_preload([*LIBRARIES, "tests.jobs"])
+
+
+def run_script(command, folder, outputs, environment, limits):
+    os.setsid()
+    os.chdir(folder)
+    os.environ.update(environment)
+    for number, name in enumerate(outputs, 1):
+        os.dup2(os.open(name, os.O_WRONLY | os.O_APPEND), number)
+    for kind, most in limits.items():
+        resource.setrlimit(kind, (most, most))
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(1)
+    sys.argv = command
+    try:
+        runpy.run_path(command[0], run_name="__main__")
+    finally:
+        atexit._run_exitfuncs()
+
+
+class Forked:
+    """As much of `subprocess.Popen` as the tests need."""
+
+    def __init__(self, command, folder, environment, limits):
+        self.args = command
+        self.outputs = [tempfile.NamedTemporaryFile("r") for _ in range(2)]  # noqa: SIM115
+        arguments = command, folder, [file.name for file in self.outputs], environment, limits
+        self.process = FORKS.Process(target=run_script, args=arguments)
+        self.process.start()
+        self.pid, self.kill, self.terminate = self.process.pid, self.process.kill, self.process.terminate
+
+    @property
+    def returncode(self):
+        return self.process.exitcode
+
+    def poll(self):
+        return self.returncode
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+    def communicate(self, timeout):
+        deadline = time.monotonic() + timeout
+        while self.poll() is None:  # `join` would wait for orphaned loader workers too
+            assert time.monotonic() < deadline, f"{self.args} hangs"
+            time.sleep(0.01)
+        return [file.read() for file in self.outputs]
 
 
 class Job:
@@ -37,13 +96,17 @@ class Job:
         script.write_text(self.script.read_text().replace(line, f"{textwrap.dedent(code)}\n{line}"))
         return Job(self.name, self.folder, script, self.config)
 
-    def start(self, *words, ranks=0, torchrun=ONE_NODE, env=None, **options):
-        launcher = [*TORCHRUN, *torchrun, f"--nproc-per-node={ranks}"] if ranks else [sys.executable]
-        command = [*launcher, self.script, self.config, "--outdir", self.folder, *words]
-        if self.name == "prior_primitives" and not (link := self.folder.parent / "tiny_vae.pt").exists():
-            link.symlink_to(FIXTURES / "format_1/vae/model.pt")
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.folder.parent} | options
-        return subprocess.Popen([*map(str, command)], text=True, env=os.environ | ENVIRONMENT | (env or {}), **options)
+    def start(self, *words, ranks=0, torchrun=ONE_NODE, env=None, limits=None):
+        """With `ranks`, under torchrun. `limits` are for `resource.setrlimit`."""
+        command = [*map(str, [self.script, self.config, "--outdir", self.folder, *words])]
+        folder, environment = self.folder.parent, os.environ | ENVIRONMENT | (env or {})
+        if self.name == "prior_primitives" and not (folder / "tiny_vae.pt").exists():
+            (folder / "tiny_vae.pt").symlink_to(FIXTURES / "format_1/vae/model.pt")
+        if not ranks:
+            return Forked(command, folder, environment, limits or {})
+        command = [*TORCHRUN, *torchrun, f"--nproc-per-node={ranks}", *command]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(command, text=True, cwd=folder, env=environment, **pipes)
 
     def run(self, *words, timeout=180, **options):
         result = finish(self.start(*words, **options), timeout)

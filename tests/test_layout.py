@@ -6,7 +6,7 @@ import pytest
 
 from tests.jobs import ROOT
 
-LAYERS = ["core", "geometry", "nn", "formats", "data", "evaluation", "training", "methods"]
+LAYERS = ["core", "geometry", "nn", "formats", "data", "evaluation", "training"]
 
 
 def imported_names(path):

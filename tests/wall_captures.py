@@ -5,7 +5,7 @@ import json
 import numpy as np
 from PIL import Image
 
-from common.data.posed_views import Camera
+from common.geometry.cameras import Camera
 
 CARD, WALL = 3.0, 5.0
 

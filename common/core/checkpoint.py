@@ -16,6 +16,7 @@ from torch import nn
 from common.core.config import differences
 from common.core.errors import UserError, first_line, printable, reading, require
 from common.core.files import writing_atomically
+from common.core.migrations import upgraded
 from common.core.ranks import on_first_rank, rank, say, warn, world_size
 
 FORMAT_VERSION = 1
@@ -95,7 +96,8 @@ def read_torch_file(path: Path, device: str = "cpu") -> Any:
             raise UserError(f"damaged, or not a checkpoint ({cause})") from error
 
 
-def check_format(checkpoint: Any, path: Path) -> None:
+def as_checkpoint(checkpoint: Any, path: Path) -> dict[str, Any]:
+    """What a file of ours holds, in today's form."""
     known = isinstance(checkpoint, dict) and isinstance(checkpoint.get("format_version"), int)
     require(known, f"{path} is not a checkpoint of these scripts")
     version = checkpoint["format_version"]
@@ -103,13 +105,17 @@ def check_format(checkpoint: Any, path: Path) -> None:
         version <= FORMAT_VERSION,
         f"{path} has format_version {version}, and this code reads up to {FORMAT_VERSION}; update the code",
     )
+    return upgraded(checkpoint)
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    return as_checkpoint(read_torch_file(path), path)
 
 
 def peek(path: Path) -> dict[str, Any]:
     """A checkpoint's config and weights, or nothing. What is wrong with the file is told when it is loaded."""
     with suppress(UserError):
-        checkpoint = read_torch_file(path)
-        check_format(checkpoint, path)
+        checkpoint = read_checkpoint(path)
         return {"config": checkpoint["config"], "model": checkpoint["model"]}
     return {}
 
@@ -162,7 +168,7 @@ def load_weights(
     if foreign_state is not None:
         checkpoint = {"model": foreign_state, "it": int(checkpoint.get("it", 0)), "t": float(checkpoint.get("t", 0))}
     else:
-        check_format(checkpoint, path)
+        checkpoint = as_checkpoint(checkpoint, path)
         if not partial:
             checkpoint["model"] = _weights_of_same_model(checkpoint, model, config, path, spare)
         other_data = list(differences(checkpoint["config"], config, ("data.",)).values())
@@ -171,7 +177,8 @@ def load_weights(
     if partial:
         load_what_fits(model, checkpoint["model"], path)
     else:
-        load_state(model, checkpoint["model"], path, advice="--partial loads what fits")
+        author = f"it comes from {checkpoint['script']}.py, and " if "script" in checkpoint else ""
+        load_state(model, checkpoint["model"], path, advice=f"{author}--partial loads what fits")
     return checkpoint
 
 

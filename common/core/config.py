@@ -18,6 +18,7 @@ import yaml
 from pydantic import Field, TypeAdapter, ValidationError
 
 from common.core.errors import UserError, reading, require
+from common.core.migrations import refuse_cascade
 
 T = TypeVar("T")
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"
@@ -76,6 +77,7 @@ def is_scored(hint: Any) -> bool:
 
 def check_keys(schema: Any, values: dict, prefix: str = "") -> None:
     """Refuse the first unknown key, and suggest the nearest one from any section."""
+    refuse_cascade(values)
     keys = [key for key, _, _ in leaves(schema)]
     for name, value in values.items():
         key = f"{prefix}{name}"

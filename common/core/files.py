@@ -6,14 +6,14 @@ import itertools
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from common.core.errors import UserError
+from common.core.errors import UserError, require
 
 
 class WriteError(UserError):
@@ -68,3 +68,28 @@ def npy_bytes(array: np.ndarray) -> memoryview:
 def file_name(text: str) -> str:
     """A name from a data set, made safe to use as one part of a path."""
     return re.sub(r"[^\w-]+", "_", text)[-60:]
+
+
+def data_folder(path: str | None, source: str) -> Path:
+    """The folder that DATAPATH names. `source` says where such data can be had."""
+    root = Path(path or "").expanduser()
+    problem = f"{root} is not a folder" if path else "no data path was given"
+    advice = "name the data's folder after CONFIG, or leave out both for the demo"
+    require(path and root.is_dir(), f"{problem}; {advice}. Data can come from {source}")
+    return root
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def find_files(root: Path, suffixes: Collection[str]) -> list[Path]:
+    """The files in a tree of folders, sorted. Links are followed, and hidden names are left out."""
+    found = []
+    seen = set()
+    for folder, folders, names in os.walk(root, followlinks=True, onerror=_raise):
+        seen.add(os.path.realpath(folder))
+        shown = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        folders[:] = [name for name in shown if os.path.realpath(os.path.join(folder, name)) not in seen]
+        found += [Path(folder, name) for name in names if name[0] != "." and Path(name).suffix.lower() in suffixes]
+    return sorted(found)

@@ -7,7 +7,6 @@ import atexit
 import hashlib
 import math
 import signal
-import sys
 import threading
 import traceback
 import weakref
@@ -22,12 +21,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
-from tqdm import tqdm
 
 from common.core import ranks
 from common.core.device import cores
-from common.core.errors import UserError, printable, require
+from common.core.errors import UserError, require
 from common.core.files import WriteError
+from common.core.ranks import warn
 
 T = TypeVar("T")
 OPEN_FILES = 16
@@ -288,7 +287,7 @@ class Allowance:
         require(count <= self.limit, f"{fault.cause}. {advice}")
         if fault.cause not in self.named and not quiet:
             self.named.add(fault.cause)
-            tqdm.write(f"warning: skipping {printable(fault.cause)}", file=sys.stderr)
+            warn(f"skipping {fault.cause}", on_any_rank=True)
 
     @contextmanager
     def skipping(self, record: int) -> Iterator[None]:

@@ -42,8 +42,9 @@ def say(text: str) -> None:
         sys.stdout.flush()
 
 
-def warn(text: str) -> None:
-    if rank() == 0:
+def warn(text: str, on_any_rank: bool = False) -> None:
+    """Once for all ranks, unless it is of something that only this one has met."""
+    if on_any_rank or rank() == 0:
         tqdm.write(f"warning: {printable(text)}", file=sys.stderr)
 
 

@@ -1,24 +1,21 @@
-"""A data set of captures. They are opened on demand, and one that cannot be used is named and skipped."""
+"""A data set of captures. They are opened on demand, so that memory does not grow with their number."""
 
 import hashlib
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
 import torch
-from tqdm import tqdm
+from cachetools import LRUCache, cachedmethod
 
-from common.core.cache import Cache
-from common.core.errors import UserError, printable, require
-from common.core.files import WriteError, file_name
-from common.core.loader import SPLITS, evenly_spaced, seed_from, split_of
+from common.core.errors import UserError, require
+from common.core.files import data_folder, file_name, find_files
+from common.core.loader import SPLITS, Allowance, evenly_spaced, seed_from, split_of
 from common.core.ranks import my_share, warn
-from common.data.posed_capture import CACHED_BYTES, PosedCapture
-from common.data.prepared import find_files
+from common.data.posed_capture import PosedCapture, photo_cache
 from common.formats.capture import SUFFIXES, largest
-from common.formats.posed_photos import SOURCE, is_capture, read_capture
+from common.formats.posed_photos import SOURCE, is_capture
 
 CHECKED_AT_START = 64  # captures; the others are checked when they are first drawn
 OPEN_PHOTOS = 50_000  # the cameras of this many photos stay in memory
@@ -43,11 +40,9 @@ class Captures:
         self.is_one_capture = is_one_capture
         self.is_training = is_training
         self.files = [_identity(folder) for folder in folders]  # tells this data from other data on a resume
-        self._opened = Cache(OPEN_PHOTOS)
-        self._pixels = Cache(CACHED_BYTES)
-        self._unreadable: dict[int, str] = {}
+        self._opened: LRUCache = LRUCache(OPEN_PHOTOS, _size_of_capture)
+        self._pixels = photo_cache()
         self._checked: set[int] = set()
-        self._said: set[str] = set()
 
     def __len__(self) -> int:
         return len(self.folders)
@@ -56,19 +51,16 @@ class Captures:
         """The captures to evaluate or film, if there may be only `limit`."""
         return evenly_spaced(len(self), limit)
 
-    def for_this_rank(self, limit: int | None) -> Iterator[tuple[int, PosedCapture, list[int]]]:
+    def for_this_rank(self, limit: int | None, allowance: Allowance) -> Iterator[tuple[int, PosedCapture, list[int]]]:
         """Usable captures with their held-out photos. Ranks and `limit` count captures, or the photos of a lone one."""
         for index in [0] if self.is_one_capture and self else my_share(self.chosen(limit)):
-            with self.skipping_faults(index):
-                self.open(index)
-            if index in self._unreadable:
-                continue
-            self.check_poses(index)
-            capture = self.open(index)
-            targets = capture.held_out.tolist()
-            if self.is_one_capture:
-                targets = [targets[place] for place in my_share(evenly_spaced(len(targets), limit))]
-            yield index, capture, targets
+            with allowance.skipping(index):
+                capture = self.open(index)
+                self.check_poses(index)
+                targets = capture.held_out.tolist()
+                if self.is_one_capture:
+                    targets = [targets[place] for place in my_share(evenly_spaced(len(targets), limit))]
+                yield index, capture, targets
 
     def count_items(self) -> int:
         """As `for_this_rank` counts them."""
@@ -83,8 +75,9 @@ class Captures:
                 numbers = capture.pool if self.is_training or not len(capture.held_out) else capture.held_out
                 digest = hashlib.sha256()
                 for photo in (capture.photos[numbers[place]] for place in evenly_spaced(len(numbers), count)):
-                    camera = np.r_[photo.camera_to_world.flatten(), photo.pinhole, photo.distortion]
-                    digest.update(camera.astype(np.float32).tobytes() + _start_of(Path(str(photo.source))))
+                    camera = photo.camera
+                    values = np.r_[camera.camera_to_world.flatten(), camera.relative_pinhole, camera.distortion]
+                    digest.update(values.astype(np.float32).tobytes() + _start_of(Path(str(photo.source))))
                 found[self.files[index]] = [digest.hexdigest()]
         return found
 
@@ -95,18 +88,13 @@ class Captures:
         """Tells apart captures of one name, and one capture at two sizes."""
         return f"{file_name(self.name(index))}_{file_name(self.files[index])[:6]}_{self.max_side}px"
 
-    def _read(self, index: int) -> PosedCapture:
-        require(index not in self._unreadable, self._unreadable.get(index, ""))
+    @cachedmethod(lambda self: self._opened)
+    def open(self, index: int) -> PosedCapture:
         folder = self.folders[index]
         try:
-            capture = read_capture(folder, colmap_path=self.colmap_path, quiet=len(self) > 1)
-            return PosedCapture(str(folder), capture, self.max_side, self.hold_out_every, self._pixels)
-        except (UserError, OSError) as error:
-            self._unreadable[index] = str(error)
-            raise UserError(str(error)) from error
-
-    def open(self, index: int) -> PosedCapture:
-        return self._opened.get(index, lambda: self._read(index), _size_of_capture)
+            return PosedCapture.read(folder, self.max_side, self.hold_out_every, self.colmap_path, self._pixels)
+        except OSError as error:
+            raise UserError(f"{folder}: {error}") from error
 
     def check_poses(self, index: int) -> None:
         """Warn, once, if a capture's photos agree at no depth. A large training set checks only those in doubt."""
@@ -117,26 +105,15 @@ class Captures:
         self._checked.add(index)
         with suppress(UserError):  # a damaged photo fails where it is needed, in every process alike
             if not capture.photos_agree():
-                self._warn_once(f"the photos of {capture.name} agree at no depth; its poses may be wrong")
+                warn(f"the photos of {capture.name} agree at no depth; its poses may be wrong", on_any_rank=True)
 
-    @contextmanager
-    def skipping_faults(self, index: int) -> Iterator[None]:
-        """Leave the block with a warning if the capture, or one of its photos, cannot be read."""
-        try:
-            yield
-        except WriteError:
-            raise
-        except UserError as error:
-            extent = "" if index in self._unreadable else ", where it needs this photo"
-            self._warn_once(f"skipping {self.name(index)}{extent}: {error}")
-
-    def check_some(self) -> None:
+    def check_some(self, allowance: Allowance) -> None:
         """Read the poses of the first captures, so that most faults are named at start-up. No photo is decoded."""
+        usable = []
         for index in range(min(len(self), CHECKED_AT_START)):
-            with nullcontext() if self.is_one_capture else self.skipping_faults(index):
-                self.open(index)
-        if self.is_training:
-            require(len(self._unreadable) < len(self), f"none of the {len(self)} captures to train on can be used")
+            with nullcontext() if self.is_one_capture else allowance.skipping(index):
+                usable.append(self.open(index).name)
+        require(usable or not self.is_training, f"none of the {len(self)} captures to train on can be used")
 
     def warn_of_trained(self, trained_on: torch.Tensor, limit: int | None) -> None:
         """Name the chosen captures that are among a checkpoint's `data_files`."""
@@ -144,12 +121,6 @@ class Captures:
         names = [self.name(index) for index in self.chosen(limit) if seed_from(self.files[index]) >> 1 in known]
         if names:
             warn(f"these weights were trained on {len(names)} of the captures, so scores flatter: {', '.join(names)}")
-
-    def _warn_once(self, text: str) -> None:
-        """On whichever rank or loader worker meets the fault."""
-        if text not in self._said:
-            self._said.add(text)
-            tqdm.write(f"warning: {printable(text)}", file=sys.stderr)
 
 
 def _size_of_capture(capture: PosedCapture) -> int:
@@ -191,9 +162,7 @@ def find_captures(path: str | None, split: str, take_all: bool = False) -> tuple
 
     With `take_all`, a flat folder of captures is not split.
     """
-    root = Path(path or "").expanduser()
-    problem = f"{root} is not a folder" if path else "no data path was given"
-    require(path and root.is_dir(), f"{problem}; name a capture, or a folder of them, after CONFIG: {SOURCE}")
+    root = data_folder(path, SOURCE)
     subfolders = _subfolders(root)
     if is_capture(root) or not subfolders:
         return [root], True

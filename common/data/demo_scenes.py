@@ -10,7 +10,7 @@ import torch
 from common.core.loader import random_for
 from common.formats.capture import Capture, Photo
 from common.formats.scenes import Scene, Scenes
-from common.geometry.cameras import look_at
+from common.geometry.cameras import Camera, look_at
 
 SUN = np.array([0.48, 0.36, 0.8], np.float32)
 CACHED_BYTES = 256 * 2**20
@@ -119,11 +119,11 @@ def make_scene(split: str, views: int, size: tuple[int, int], index: int) -> Sce
 def demo_capture(views: int, size: int) -> Capture:
     """Photos of one scene, traced at twice the size and averaged, as a sensor would."""
     scene = make_scene("capture", views, (2 * size, 2 * size), 0)
-    pinhole = scene.intrinsics[[0, 1, 0, 1], [0, 1, 2, 2]] / (2 * size)
+    pinhole = scene.intrinsics[[0, 1, 0, 1], [0, 1, 2, 2]] / 2
     photos = []
     for view, pose in enumerate(scene.world_to_camera):
         image = scene.image(view).reshape(size, 2, size, 2, 3).mean((1, 3)).round().astype(np.uint8)
-        photos.append(Photo(f"{view:04d}", image, np.linalg.inv(pose)[:3], (size, size), pinhole, np.zeros(6)))
+        photos.append(Photo(f"{view:04d}", image, Camera(np.linalg.inv(pose)[:3], (size, size), pinhole)))
     return Capture(photos)
 
 

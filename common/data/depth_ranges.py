@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from common.data.posed_views import Camera, View, pad_to, projection
-from common.geometry.warping import normalised, warp
+from common.geometry.cameras import Camera
+from common.geometry.warping import View, normalised, pad_to, warp
 
 SIDE = 160  # photos are matched with this many pixels on their longer side,
 CELL = 9  # at the most textured pixel of each cell of this side,
@@ -21,15 +21,10 @@ MARGIN = 0.25  # a range grows by this share of its length at either end
 
 def disparity_range(points: np.ndarray, camera: Camera) -> np.ndarray | None:
     """The least and greatest inverse depth that a sweep for `camera` should try, or None if it sees too few points."""
-    x, y, z = camera.from_world(points).T
-    height, width = camera.size
-    fx, fy, cx, cy = camera.pinhole
-    across = np.abs(fx * x + (cx - width / 2) * z) / width
-    down = np.abs(fy * y + (cy - height / 2) * z) / height
-    in_view = np.maximum(across, down) < 0.6 * z  # the image ends at 0.5
-    if in_view.sum() < LEAST_POINTS:
+    _, _, depths = camera.project(points, margin=0.1)
+    if len(depths) < LEAST_POINTS:
         return None
-    far, near = np.quantile(1 / z[in_view], [STRAYS, 1 - STRAYS])
+    far, near = np.quantile(1 / depths, [STRAYS, 1 - STRAYS])
     margin = MARGIN * max(near - far, 0.1 * near)  # a flat wall needs some depth too
     return np.array([max(far - margin, 0), near + margin])
 
@@ -38,11 +33,10 @@ def _reduced(view: View) -> View:
     """A small grey copy, as floats [H, W, 2]: brightness, and the share of each pixel that is usable."""
     height, width = view.camera.size
     factor = min(SIDE / max(height, width), 1)
-    height_width = max(round(height * factor), 1), max(round(width * factor), 1)
+    size = max(round(height * factor), 1), max(round(width * factor), 1)
     planes = Image.fromarray(view.image[..., :3]).convert("L"), Image.fromarray(view.image[..., 3])
-    image = np.dstack([np.array(plane.resize(height_width[::-1], Image.Resampling.BILINEAR)) for plane in planes])
-    pinhole = view.camera.pinhole * np.tile(np.divide(height_width, (height, width))[::-1], 2)
-    return View(view.camera._replace(size=height_width, pinhole=pinhole), image.astype(np.float32) / 255)
+    image = np.dstack([np.array(plane.resize(size[::-1], Image.Resampling.BILINEAR)) for plane in planes])
+    return View(view.camera.resized(size), image.astype(np.float32) / 255)
 
 
 def _textured_patches(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -87,7 +81,7 @@ def match_points(reference: View, others: list[View]) -> tuple[np.ndarray, int]:
 
     canvas = np.max([view.camera.size for view in others], 0)
     images = torch.from_numpy(np.stack([pad_to(view.image, canvas) for view in others])).movedim(-1, 1)
-    projections = torch.tensor(np.array([projection(view.camera, camera, baseline) for view in others]))
+    projections = torch.tensor(np.array([view.camera.projection_from(camera, baseline) for view in others]))
     projections = normalised(projections, *images.shape[2:]).float()
     rays = camera.rays_at(rows, columns)
     warped = warp(images[None], projections[None], torch.tensor(rays[None]).float(), disparities.view(1, -1, 1, 1))

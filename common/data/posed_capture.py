@@ -1,26 +1,163 @@
-"""One capture as a source of inputs: for any camera, the nearest photos and the depths between which to look."""
+"""The store of one capture's photos: their cameras, their pixels, and for any camera the photos to render it from."""
 
-from functools import cached_property, partial
+import hashlib
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache, cachedmethod
+from PIL import Image
 
-from common.core.cache import Cache
-from common.core.errors import require
+from common.core.device import memory, ranks_on_node
+from common.core.errors import UserError, reading, require
 from common.core.loader import evenly_spaced
+from common.core.ranks import warn
 from common.data.depth_ranges import LEAST_POINTS, disparity_range, match_points
-from common.data.photos import Photos
-from common.data.posed_views import Camera, View, as_pinhole
-from common.formats.capture import Capture, Photo
+from common.formats.capture import Capture, Photo, reading_photo
+from common.formats.images import decode_image, open_image, read_mask
 from common.formats.posed_photos import read_capture
-from common.geometry import neighbours, tours
+from common.geometry import camera_paths
+from common.geometry.cameras import Camera, distort, poses_of, undistort
+from common.geometry.warping import View, as_pinhole
 
 CACHED_BYTES = 2**30  # of decoded photos, in each process
+MEMORY_SHARE = 0.8  # of the job's, that a table of all pixels may take
 MOST_POINTS = 50_000  # of a sparse model
 AGREEING_SHARE = 0.2  # of a photo's textured patches are found in its neighbours, at least, if the poses are right
 LEAST_PARALLAX = 0.03  # radians; about six of the matcher's steps
 FADE_FRAMES = 9
+
+
+# ---- Decoding --------------------------------------------------------------------------------------------------------
+
+
+def _resized(source: Path | np.ndarray, width: int, height: int) -> Image.Image:
+    image = Image.fromarray(source) if isinstance(source, np.ndarray) else decode_image(source)
+    divides = image.width % width == image.height % height == 0  # else a box filter would shift pixels
+    return image.resize((width, height), Image.Resampling.BOX if divides else Image.Resampling.BICUBIC)  # premultiplies
+
+
+def _check_lens(camera: Camera) -> None:
+    fx, fy, cx, cy = camera.relative_pinhole
+    corners = (np.array([0, 0, 1, 1]) - cx) / fx, (np.array([0, 1, 0, 1]) - cy) / fy
+    x, y = undistort(*corners, camera.distortion)
+    is_undone = np.allclose(distort(x, y, camera.distortion), corners)
+    is_folded = (x * corners[0] + y * corners[1]).min() < 0  # over the centre
+    require(
+        is_undone and not is_folded, "its lens distortion cannot be undone at the corners; undistort the photos first"
+    )
+
+
+def _masked_share(path: Path, photo: Photo, width: int, height: int) -> np.ndarray:
+    """[height, width]: how much of each pixel a photo's mask hides."""
+    mask = read_mask(path)
+    mask_height, mask_width = mask.shape
+    same_shape = abs(mask_width * height / mask_height - width) <= 2 + 0.01 * width
+    require(same_shape, f"it is {mask_width}x{mask_height}, which does not fit {photo.name}")
+    is_ignored = mask > 0 if photo.mask_is_inverted else mask <= mask.max() / 2  # 0/1 masks and JPEGs too
+    if is_ignored.all():
+        warn(f"{path} masks all of {photo.name}")
+    return np.asarray(Image.fromarray(is_ignored.astype(np.float32)).resize((width, height), Image.Resampling.BOX))
+
+
+def _has_alpha(photo: Photo) -> bool:
+    if photo.mask_is_silhouette:
+        return True
+    if isinstance(photo.source, np.ndarray):
+        return photo.source.shape[-1] == 4
+    with reading(photo.source), open_image(photo.source) as image:
+        return image.has_transparency_data
+
+
+def decode_photo(photo: Photo, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """RGBA bytes [H, W, 4] at this size, and which pixels [H, W] no mask hides."""
+    height, width = size
+    source = photo.name if isinstance(photo.source, np.ndarray) else photo.source
+    with reading_photo(source):
+        image = np.array(_resized(photo.source, width, height).convert("RGBA"))
+    with reading(source):
+        _check_lens(photo.camera)
+    usable = np.ones(size, bool)
+    if photo.mask:
+        with reading(photo.mask):
+            masked = _masked_share(photo.mask, photo, width, height)
+        if photo.mask_is_silhouette:
+            image[..., 3] = (image[..., 3] * (1 - masked)).round()
+        else:
+            usable = masked == 0
+    return image, usable
+
+
+class PixelTable:
+    """All pixels of some photos in one array, from which to draw rays. They are numbered through all the photos.
+
+    A pixel takes 3 bytes, one more if any photo has transparency, and one more if any has a mask.
+    """
+
+    def __init__(self, photos: list[Photo], cameras: list[Camera]) -> None:
+        self.cameras = [np.array(values) for values in zip(*cameras, strict=True)]  # each field, for all photos
+        self.starts = np.cumsum([0, *(math.prod(camera.size) for camera in cameras)])
+        self.has_alpha = any(map(_has_alpha, photos))
+        channels = 4 if self.has_alpha else 3
+        has_masks = any(photo.mask and not photo.mask_is_silhouette for photo in photos)
+        needed = len(self) * (channels + has_masks)
+        problem = f"{len(photos):,} photos take {needed / 1e9:.1f} GB on each rank, which is too much"
+        advice = f"{problem}; raise data.downscale"
+        require(needed * ranks_on_node() < MEMORY_SHARE * memory(), advice)
+        try:
+            self.bytes = np.empty((len(self), channels), np.uint8)
+            self.usable = np.ones(len(self), bool) if has_masks else None
+        except MemoryError as error:  # under ulimit
+            raise UserError(advice) from error
+
+        def load(number: int) -> None:
+            image, usable = decode_photo(photos[number], cameras[number].size)
+            self.bytes[self.of(number)] = image.reshape(-1, 4)[:, :channels]
+            if self.usable is not None:
+                self.usable[self.of(number)] = usable.flatten()
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(load, range(len(photos))))
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def of(self, number: int) -> slice:
+        """The pixels of one photo."""
+        return slice(self.starts[number], self.starts[number + 1])
+
+    def rays(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Origins and unit directions [N, 3], in float64."""
+        owners = np.searchsorted(self.starts, pixels, side="right") - 1
+        return Camera._make(values[owners] for values in self.cameras).world_rays(pixels - self.starts[owners])
+
+    def colours(self, pixels: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Premultiplied colours [N, 3], alphas [N, 1], and 0 where masked or else 1 [N, 1], in float32."""
+        values = self.bytes[pixels].astype(np.float32) / 255
+        ones = np.ones((len(values), 1), np.float32)
+        alpha = values[:, 3:] if self.has_alpha else ones
+        usable = ones if self.usable is None else ones * self.usable[pixels, None]
+        return values[:, :3] * alpha, alpha, usable
+
+
+# ---- A capture -------------------------------------------------------------------------------------------------------
+
+
+def photo_cache() -> LRUCache:
+    """For tuples of arrays. Several captures may share one."""
+    return LRUCache(CACHED_BYTES, _size_in_bytes)
+
+
+def _size_in_bytes(value: tuple) -> int:
+    return 1024 + sum(part.nbytes for part in value if isinstance(part, np.ndarray))
+
+
+def _cached(method: Callable) -> Any:
+    return cachedmethod(lambda self: self.cache, lambda self, number: (self.name, method.__name__, number))(method)
 
 
 class Shot(NamedTuple):
@@ -36,73 +173,118 @@ class PosedCapture:
     """Photos are numbered by name, and decoded on demand. Only those in `pool` are ever inputs or judge depths."""
 
     def __init__(
-        self, name: str, capture: Capture, max_side: int = 512, hold_out_every: int = 0, cache: Cache | None = None
+        self,
+        name: str,
+        capture: Capture,
+        max_side: float = 512,
+        hold_out_every: int = 0,
+        downscale: float = 1,
+        cache: LRUCache | None = None,
     ) -> None:
         self.name = name
         self.photos = capture.photos
-        self.max_side = max_side
-        self.cameras = [self._camera(photo) for photo in self.photos]
-        self.poses = np.array([photo.camera_to_world for photo in self.photos])
+        self.cameras = [photo.camera.reduced(downscale, max_side) for photo in self.photos]
+        self.poses = poses_of(self.cameras)
         numbers = np.arange(len(self.photos))
         self.held_out = numbers[::hold_out_every] if hold_out_every else numbers[:0]
         self.pool = np.setdiff1d(numbers, self.held_out)
-        require(len(self.pool) >= 2, f"{name} has too few photos: {len(self.pool)} that are not held out; it needs 2")
         points = np.zeros((0, 3)) if capture.points is None else capture.points
         points = points[np.isfinite(points).all(1)]
         self.sparse_points = points[evenly_spaced(len(points), MOST_POINTS)]
         self.has_doubts = False  # whether a photo has failed to match its neighbours
-        self._cache = cache or Cache(CACHED_BYTES)
+        self.cache = photo_cache() if cache is None else cache
 
     @classmethod
-    def read(cls, folder: Path | str, max_side: int = 512, hold_out_every: int = 0) -> "PosedCapture":
-        return cls(str(folder), read_capture(Path(folder).expanduser(), quiet=True), max_side, hold_out_every)
+    def read(
+        cls,
+        folder: Path | str,
+        max_side: int = 512,
+        hold_out_every: int = 0,
+        colmap_path: str | None = None,
+        cache: LRUCache | None = None,
+    ) -> "PosedCapture":
+        files = read_capture(Path(folder).expanduser(), colmap_path=colmap_path, quiet=True)
+        capture = cls(str(folder), files, max_side, hold_out_every, cache=cache)
+        count = len(capture.pool)
+        require(count >= 2, f"{folder} has too few photos: {count} that are not held out; it needs 2")
+        return capture
 
-    def _downscale(self, photo: Photo) -> float:
-        return max(max(photo.width_height) / self.max_side, 1)
+    def __len__(self) -> int:
+        return len(self.photos)
 
-    def _camera(self, photo: Photo) -> Camera:
-        width, height = (max(int(side / self._downscale(photo) + 0.5), 1) for side in photo.width_height)
-        pinhole = photo.pinhole * (width, height, width, height)
-        return Camera(photo.camera_to_world, (height, width), pinhole, photo.distortion)
-
-    def _decode(self, number: int) -> View:
-        photo = self.photos[number]
-        decoded = Photos([photo], self._downscale(photo))
-        image = np.full((len(decoded.bytes), 4), 255, np.uint8)
-        image[:, :3] = decoded.bytes[:, :3]
-        if decoded.has_alpha:
-            colours, alpha, _ = decoded.colours(decoded.pixels_of(0))
-            image[:, :3] = (255 * (colours + 1 - alpha)).round()  # on white
-        if decoded.usable is not None:
-            image[:, 3] *= decoded.usable
-            image[~decoded.usable, :3] = 128  # so that no trace of what is masked can reach a picture
-        return View(self.cameras[number], image.reshape(*self.cameras[number].size, 4))
-
+    @_cached
     def view(self, number: int) -> View:
-        """A photo as it was taken, but no larger than `max_side`."""
-        return self._cache.get((self.name, "view", number), partial(self._decode, number), _size_of_view)
+        """A photo with its lens's distortion, laid on white."""
+        image, usable = decode_photo(self.photos[number], self.cameras[number].size)
+        if image[..., 3].min() < 255:
+            colours, alpha = np.split(image.astype(np.float32) / 255, [3], -1)
+            image[..., :3] = (255 * (colours * alpha + 1 - alpha)).round()
+        image[..., 3] = 255
+        image[~usable] = 128, 128, 128, 0  # so that no trace of what is masked can reach a picture
+        return View(self.cameras[number], image)
 
+    @_cached
     def pinhole(self, number: int) -> View:
         """A photo as an input."""
-        return self._cache.get((self.name, "pinhole", number), lambda: as_pinhole(self.view(number)), _size_of_view)
+        return as_pinhole(self.view(number))
+
+    @cached_property
+    def pixels(self) -> PixelTable:
+        """All photos at once."""
+        return PixelTable(self.photos, self.cameras)
+
+    def identities(self) -> list[str]:
+        """What tells these photos from others on a resume: names and positions, but no paths."""
+        positions = self.poses[:, :, 3].astype(np.float32).tolist()
+        return [f"{Path(photo.name).stem} {position}" for photo, position in zip(self.photos, positions, strict=True)]
+
+    def contents(self) -> dict[str, list[str]]:
+        """Two hashes of each photo's camera: with its files, and with its pixels.
+
+        The first outlasts another decoder, and the second a file that was saved again without loss.
+        """
+        found = {}
+        table = self.pixels
+        for number, (identity, photo) in enumerate(zip(self.identities(), self.photos, strict=True)):
+            camera = photo.camera
+            values = np.r_[camera.camera_to_world[:, :3].flatten(), camera.relative_pinhole, camera.distortion]
+            by_files = hashlib.sha256((values.round(5) + 0).tobytes())
+            by_pixels = by_files.copy()
+            for path in (photo.source, photo.mask):
+                by_files.update(path.read_bytes() if isinstance(path, Path) else b"")
+            by_pixels.update(table.bytes[table.of(number)].data)
+            if photo.mask and table.usable is not None:
+                by_pixels.update(table.usable[table.of(number)].tobytes())
+            found[identity] = [by_files.hexdigest(), by_pixels.hexdigest()]
+        return found
+
+    def masks_look_like_silhouettes(self) -> bool:
+        """Whether each photo has one, and they hide most of the borders and over a quarter of all."""
+        usable = self.pixels.usable
+        if usable is None or not all(photo.mask for photo in self.photos):
+            return False
+        borders = []
+        for number, camera in enumerate(self.cameras):
+            rows = usable[self.pixels.of(number)].reshape(camera.size)
+            borders += [rows[0], rows[-1], rows[:, 0], rows[:, -1]]
+        return bool(np.concatenate(borders).mean() < 0.4 and usable.mean() < 0.75)
 
     @cached_property
     def spacing(self) -> float:
-        return neighbours.spacing(self.poses[self.pool])
+        return camera_paths.spacing(self.poses[self.pool])
 
     def by_nearness(self, camera: Camera, among: np.ndarray | None = None) -> np.ndarray:
         """The photos of the pool, or of `among`, from the nearest to the farthest."""
         among = self.pool if among is None else among
-        apart = neighbours.separation(self.poses[among], camera.camera_to_world, self.spacing, camera.field_of_view)
+        apart = camera_paths.separation(self.poses[among], camera.camera_to_world, self.spacing, camera.field_of_view)
         return among[np.argsort(apart, kind="stable")]
 
+    @_cached
     def _match(self, number: int) -> tuple[np.ndarray, int]:
-        """Points that a photo shares with its neighbours, and how many were tried."""
-        search = partial(self._match_with_parallax, number)
-        return self._cache.get((self.name, "match", number), search, lambda found: found[0].nbytes + 1024)
+        """Points that a photo shares with its neighbours, and how many were tried.
 
-    def _match_with_parallax(self, number: int) -> tuple[np.ndarray, int]:
-        """Near-duplicates show no depth, so go on to ever farther neighbours until the nearest points shift enough."""
+        Near-duplicates show no depth, so go on to ever farther neighbours until the nearest points shift enough.
+        """
         camera = self.cameras[number]
         others = self.by_nearness(camera)
         baselines = np.linalg.norm(camera.from_world(self.poses[others, :, 3]), axis=1)
@@ -159,18 +341,15 @@ class PosedCapture:
         inputs = np.resize(inputs, max(len(inputs), 2))  # a lone input is compared with itself
         return Shot(camera, inputs, np.ones(len(inputs)), self.disparities(camera, inputs))
 
-    def film(self, frames: int, count: int = 4) -> list[Shot]:
-        """A smooth path among the cameras, on which inputs fade in and out and the range changes gradually."""
+    @cached_property
+    def depth(self) -> float:
+        """About how far the scene is from the cameras."""
         probes = self.pool[evenly_spaced(len(self.pool), 5)]
-        depth = 1 / np.median([self.disparities(self.cameras[number], number[None]).mean() for number in probes])
-        stops = self.pool[tours.thin_out(self.poses[self.pool], depth, least=2 * count)]
-        path = tours.tour(self.poses[stops], depth, frames)
+        return float(1 / np.median([self.disparities(self.cameras[number], number[None]).mean() for number in probes]))
 
-        lens = self.cameras[self.by_nearness(self.cameras[stops[0]]._replace(camera_to_world=path[frames // 2]))[0]]
-        height, width = (max(side // 2 * 2, 2) for side in lens.size)  # video needs even sides
-        pinhole = np.r_[lens.pinhole[:2], width / 2, height / 2]
-        cameras = [Camera(pose, (height, width), pinhole) for pose in path]
-
+    def shots_along(self, cameras: list[Camera], count: int = 4) -> list[Shot]:
+        """For a video's frames. Inputs fade in and out, and the range changes gradually."""
+        stops = self.pool[camera_paths.thin_out(self.poses[self.pool], self.depth, least=2 * count)]
         chosen = [self.by_nearness(camera, stops)[:count] for camera in cameras]
         ranges = _over_time(np.array([self.disparities(*pair) for pair in zip(cameras, chosen, strict=True)]))
         shares = _over_time(np.array([np.isin(stops, inputs) for inputs in chosen], float))  # [frames, stops]
@@ -191,10 +370,6 @@ def _strongest(shares: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     kept = order[: np.clip(np.count_nonzero(shares), 2, most)]
     floor = 0.99 * shares[order[most:]].max(initial=0)  # not quite all of it, or a tie would leave nothing
     return kept, (shares[kept] - floor) / (shares.max() - floor)
-
-
-def _size_of_view(view: View) -> int:
-    return view.image.nbytes
 
 
 def _over_time(values: np.ndarray) -> np.ndarray:

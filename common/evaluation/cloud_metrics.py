@@ -11,7 +11,7 @@ from torch import Tensor
 from common.core import ranks
 from common.core.loader import random_for, until_stopped
 from common.core.ranks import progress
-from common.data.cloud_sets import Cloud, fixed_points
+from common.data.shapes import Shape, fixed_points
 
 Distance = Callable[[Tensor, Tensor], Tensor]  # a cloud [P, 3] and clouds [M, Q, 3] give [M]
 
@@ -108,8 +108,8 @@ class SampleScorer:
 
     def __init__(
         self,
-        train_set: list[Cloud],
-        held_out: list[Cloud],
+        train_set: list[Shape],
+        held_out: list[Shape],
         size: int,
         more: Sequence[str],
         device: torch.device,

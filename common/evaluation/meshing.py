@@ -1,9 +1,11 @@
 """Primitives become a mesh, by marching cubes, and then an asset: few triangles, with a UV atlas and textures."""
 
+import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,12 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageDraw
 
+from common.core import ranks
 from common.core.errors import require
+from common.core.loader import random_for
 from common.formats.meshes import write_glb, write_textured_glb
 from common.geometry.primitives import PrimitiveField, Primitives
-from common.geometry.surfaces import COLOUR, without_specks
+from common.geometry.surfaces import COLOUR, sample_surface, without_specks
 from common.geometry.voxels import dilate
 
 STRIDE = 4  # fine voxels along a coarse one
@@ -53,11 +57,26 @@ def extract_surface(primitives: Primitives, resolution: int) -> tuple[np.ndarray
     return vertices, faces, _paint(field, vertices)[:, COLOUR] if len(faces) else np.zeros((0, 3))
 
 
-def check_export(data: Any) -> None:
+def resolution_for(primitives: Primitives) -> int:
+    """Marching cubes' cells along the longest side. They are about as fine as the primitives' own nodes."""
+    return round(6 * math.sqrt(len(primitives.srt)))
+
+
+def surface_points(primitives: Primitives, count: int) -> np.ndarray:
+    """[count, 3], spread evenly over the surface. If there is none, the cubes' centres stand in for it."""
+    if ranks.signals_received:  # the result will be discarded, and samples that were cut short are the slowest to mesh
+        return np.zeros((count, 3), np.float32)
+    vertices, faces, _ = extract_surface(primitives, resolution_for(primitives))
+    if not len(faces):
+        return np.resize(primitives.srt[:, 1:].float().cpu().numpy(), (count, 3))
+    return sample_surface(vertices[faces], count, random_for("surface"))[0].astype(np.float32)
+
+
+def check_export(max_faces: int, texture_size: int, grid: int) -> None:
     """The keys of a config's `data` section that shape an exported mesh."""
-    require(data.max_faces >= 100, "data.max_faces must be at least 100")
-    require(data.texture_size == 0 or 64 <= data.texture_size <= 8192, "data.texture_size must be 0, or 64 to 8192")
-    require(data.grid == 0 or 16 <= data.grid <= 1024, "data.grid must be from 16 to 1024")
+    require(max_faces >= 100, "data.max_faces must be at least 100")
+    require(texture_size == 0 or 64 <= texture_size <= 8192, "data.texture_size must be 0, or 64 to 8192")
+    require(grid == 0 or 16 <= grid <= 1024, "data.grid must be from 16 to 1024")
 
 
 def export_glb(
@@ -84,6 +103,21 @@ def export_glb(
     texture = bake(vertices[old][faces], uv[faces], texture_size, partial(_paint, field))
     write_textured_glb(path, placed[old], faces, normals[old], uv, texture)
     return True
+
+
+def write_meshes(folder: Path, shapes: Iterable[Primitives], grid: int = 0, **asset: Any) -> None:
+    """A GLB for each shape, in place of earlier ones, which stay if this fails. `asset` is for `export_glb`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".meshing", dir=folder) as waiting:
+        for i, primitives in enumerate(shapes):
+            resolution = grid or max(resolution_for(primitives), 128)
+            if not export_glb(Path(waiting, f"sample_{i:04d}.glb"), primitives, resolution=resolution, **asset):
+                ranks.warn(f"sample {i} has no surface, so it has no GLB file")
+        for earlier in folder.glob("sample_*.glb"):
+            if earlier.stem.removeprefix("sample_").isdecimal():
+                earlier.unlink()
+        for file in sorted(Path(waiting).iterdir()):
+            file.replace(folder / file.name)
 
 
 # ---- Decimating, unwrapping and baking -------------------------------------------------------------------------------

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from common.core.errors import printable
-from common.core.files import write_atomically
+from common.core.files import npy_bytes, write_atomically
 
 GAP = 2  # pixels
 LABEL_HEIGHT = 14
@@ -79,3 +79,11 @@ def save_animation(path: Path, frames: Sequence[Image.Image]) -> None:
     buffer = io.BytesIO()
     frames[0].save(buffer, "GIF", save_all=True, append_images=frames[1:], duration=80, loop=0)
     write_atomically(path, buffer.getbuffer())
+
+
+def save_view(path: Path, colour: Tensor, depth: Tensor) -> None:
+    """A PNG, with its depths [H, W] beside it."""
+    picture = to_pillow(colour)
+    path = beside_other_sizes(path, picture)
+    save_picture(path, picture)
+    write_atomically(path.with_name(f"{path.stem}_depth.npy"), npy_bytes(depth.cpu().numpy()))

@@ -1,12 +1,17 @@
 """Pictures of point clouds and of primitives."""
 
 import math
+import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import PIL.Image
 import torch
 import torch.nn.functional as F
+from PIL import ImageDraw, ImageFont
 from PIL.Image import Image
 from torch import Tensor
 
@@ -158,3 +163,21 @@ def render_primitives(primitives: Primitives, size: int) -> Pictures:
         tints = 0.35 + 0.65 * (cube[:, None] * points.new_tensor([0.8192, 0.6710, 0.5497])).frac()  # evenly spread
         images[2, rays[is_hit][point[first]]] = _shaded(tints, sides)[first]
     return Pictures(*images.view(3, size, size, 3))
+
+
+# ---- Prompts ---------------------------------------------------------------------------------------------------------
+
+TILE_SIDE = 192
+
+
+def draw_prompt(prompt: str | Image) -> Tensor:
+    """A picture [H, W, 3] of a prompt, for a sheet."""
+    if isinstance(prompt, str):
+        from matplotlib import get_data_path
+
+        font = ImageFont.truetype(Path(get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 18)  # Pillow's own has no accents
+        text = textwrap.fill(prompt, width=17, max_lines=7, placeholder=" ...")
+        prompt = PIL.Image.new("RGB", (TILE_SIDE, TILE_SIDE), "white")
+        middle = TILE_SIDE / 2, TILE_SIDE / 2
+        ImageDraw.Draw(prompt).text(middle, text, "black", font, anchor="mm", align="center")
+    return torch.from_numpy(np.array(prompt)) / 255

@@ -12,20 +12,17 @@ import numpy as np
 
 from common.core.errors import UserError, reading, require
 from common.formats.images import open_image
+from common.geometry.cameras import Camera
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
 PLACEHOLDER = "to leave a photo out, keep an empty file in its place"
 NOT_A_PHOTO = re.compile(r"(^|[_.-])(depth|normal|disp|mask)s?([_.\d-]|$)", re.IGNORECASE)
-NO_PIXELS = np.zeros((0, 0, 3), np.uint8)  # the source of a mere camera
 
 
 class Photo(NamedTuple):
     name: str
     source: Path | np.ndarray  # a file, or its [H, W, 3 or 4] bytes
-    camera_to_world: np.ndarray  # [3, 4], OpenCV's axes
-    width_height: tuple[int, int]  # of the stored pixels
-    pinhole: np.ndarray  # fx, fy, cx, cy, divided by width or height
-    distortion: np.ndarray  # k1, k2, k3, k4, p1, p2
+    camera: Camera  # of the stored pixels
     mask: Path | None = None
     bounds: tuple[float, float] | None = None  # the nearest and farthest depth of what it shows
     mask_is_inverted: bool = False  # as instant-ngp's are: black is what counts
@@ -51,13 +48,12 @@ def reading_photo(source: object) -> Iterator[None]:
 
 
 def make_camera(
-    name: str,
     camera_to_world: np.ndarray,
     stated_width_height: Sequence[float],
     pinhole: Sequence[float],
     distortion: Sequence[float] = (0, 0, 0, 0, 0, 0),
-) -> Photo:
-    """Check a camera, whose `pinhole` is in pixels of an image of the stated size. It has no pixels."""
+) -> Camera:
+    """Check a camera, whose `pinhole` is in pixels of an image of the stated size."""
     require(np.isfinite([*stated_width_height, *pinhole, *distortion]).all(), "its intrinsics are not finite")
     require(min(*stated_width_height, *pinhole[:2]) > 0, "its camera's size and focal length must be positive")
     require(np.isfinite(camera_to_world).all(), "its pose is not finite")
@@ -66,8 +62,8 @@ def make_camera(
     require(np.linalg.det(u @ vh) > 0, "its pose is mirrored")
     pose = np.c_[u @ vh, camera_to_world[:3, 3]]
     width, height = map(math.ceil, stated_width_height)
-    relative_pinhole = np.divide(pinhole, np.tile(stated_width_height, 2))
-    return Photo(name, NO_PIXELS, pose, (width, height), relative_pinhole, np.array(distortion, float))
+    in_whole_pixels = np.divide(pinhole, np.tile(stated_width_height, 2)) * (width, height, width, height)
+    return Camera(pose, (height, width), in_whole_pixels, np.array(distortion, float))
 
 
 def make_photo(
@@ -82,14 +78,14 @@ def make_photo(
     with reading_photo(path):
         width, height = stored_width_height(path)
     with reading(path):
-        camera = make_camera(name, camera_to_world, stated_width_height, pinhole, distortion)
+        camera = make_camera(camera_to_world, stated_width_height, pinhole, distortion)
         stated_width, stated_height = stated_width_height
         rounding = 1 + height / width + 0.005 * height  # of a reduced copy's sides
         require(
             abs(width * stated_height / stated_width - height) <= rounding,
             f"it is {width}x{height}, but its camera is {stated_width:g}x{stated_height:g}; was it turned or cut?",
         )
-    return camera._replace(source=path, width_height=(width, height))
+    return Photo(name, path, camera.resized((height, width)))
 
 
 def stored_width_height(path: Path) -> tuple[int, int]:

@@ -23,6 +23,7 @@ from common.formats.capture import (
     reduction,
     stored_width_height,
 )
+from common.geometry.cameras import Camera
 
 PINHOLES = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "PERSPECTIVE")
 OTHER_LENSES = ("is_fisheye", "latlong", "equirectangular", "ftheta_p0", "orthographic")
@@ -78,7 +79,7 @@ def _focal(sources: list[dict[str, Any]], axis: str, extent: float) -> float | N
 
 
 def read_camera(frame: dict[str, Any], top: dict[str, Any], width_height: Sequence[float]) -> tuple:
-    """The arguments of `make_camera`, after the name. `width_height` is for a file that states no size."""
+    """The arguments of `make_camera`. `width_height` is for a file that states no size."""
     frame, top = ({key: value for key, value in part.items() if value is not None} for part in (frame, top))
     keys = top | frame
     lens = next((key for key in OTHER_LENSES if keys.get(key)), keys.get("camera_model", "").strip() or "PINHOLE")
@@ -117,12 +118,12 @@ MAX_PATH_BYTES = 256 * 2**20
 
 
 class CameraPath(NamedTuple):
-    cameras: list[Photo]
+    cameras: list[Camera]
     frames_a_second: float | None
 
 
-def read_path(file: Path, width_height: tuple[int, int]) -> CameraPath:
-    """`width_height` is for a transforms.json that states no size."""
+def read_path(file: Path, size: tuple[int, int]) -> CameraPath:
+    """`size` is for a transforms.json that states none."""
     with reading(file):
         require(file.stat().st_size <= MAX_PATH_BYTES, f"it is past the limit of {MAX_PATH_BYTES:,} bytes")
         top = json.loads(file.read_bytes())
@@ -131,8 +132,8 @@ def read_path(file: Path, width_height: tuple[int, int]) -> CameraPath:
         cameras = []
         for number, frame in enumerate(top.get("camera_path", top.get("frames"))):
             with reading(f"frame {number}"):
-                stated = _viewers_camera(frame, top) if "camera_path" in top else read_camera(frame, top, width_height)
-                cameras.append(make_camera(str(number), *stated))
+                stated = _viewers_camera(frame, top) if "camera_path" in top else read_camera(frame, top, size[::-1])
+                cameras.append(make_camera(*stated))
         require(cameras, "it lists no cameras")
         rate = top.get("fps")
         require(rate is None or 0 < float(rate) <= 1000, "its fps must be between 0 and 1000")

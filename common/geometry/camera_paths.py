@@ -1,85 +1,244 @@
-"""Where a set of cameras looks, and paths of new cameras to film it from. Poses are world-to-camera, float64."""
+"""How a set of cameras stands, and paths of new cameras among them. Poses are camera-to-world matrices [N, 3, 4]."""
 
 import math
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from common.core.ranks import warn
-from common.geometry.cameras import invert, look_at, rigid
+from common.core.loader import evenly_spaced
+from common.geometry.cameras import look_at, to_poses
+
+# ---- How cameras stand -----------------------------------------------------------------------------------------------
+
+FORWARD_FACING = math.cos(math.radians(30))  # no camera turns further than this from the mean
+LEAST_TO_JUDGE = 6  # cameras, for one to count as a stray
+SAME_WAY = np.cos(np.radians(45))  # cameras whose axes are closer than this face the same way
+TURN = 1 / 3  # a turn by this share of the field of view counts as much as a move by one spacing
 
 
-def focus_point(poses: Tensor) -> Tensor:
+def spacing(poses: np.ndarray) -> float:
+    """The usual distance from a camera to its fourth neighbour, among those that stand elsewhere and face its way."""
+    positions = poses[:, :, 3]
+    rounding = 1e-9 * np.abs(positions).max()
+    reaches = []
+    for index in evenly_spaced(len(poses), 64):
+        lengths = np.linalg.norm(positions - positions[index], axis=1)
+        elsewhere = lengths > rounding
+        same_way = elsewhere & (poses[:, :, 2] @ poses[index, :, 2] > SAME_WAY + 1e-6)
+        others = lengths[same_way] if same_way.any() else lengths[elsewhere]
+        reaches += np.sort(others)[:4][-1:].tolist()
+    return float(np.median(reaches)) if reaches else max(1e9 * rounding, 1.0)  # else all stand on one spot
+
+
+def separation(poses: np.ndarray, target: np.ndarray, spacing: float, field_of_view: float) -> np.ndarray:
+    """How far each pose is from the target, in position and direction together."""
+    moves = np.linalg.norm(poses[:, :, 3] - target[:, 3], axis=1) / spacing
+    turns = np.linalg.norm(poses[:, :, 2] - target[:, 2], axis=1) / (TURN * field_of_view)
+    return np.hypot(moves, turns).round(5)  # so that rounding errors do not decide ties
+
+
+def _unit(vector: np.ndarray) -> np.ndarray:
+    return vector / max(np.linalg.norm(vector).item(), 1e-12)
+
+
+def mean_direction(poses: np.ndarray) -> np.ndarray:
+    return _unit(poses[:, :, 2].mean(0))
+
+
+def are_forward_facing(poses: np.ndarray) -> bool:
+    return (poses[:, :, 2] @ mean_direction(poses)).min() > FORWARD_FACING
+
+
+def focus_point(poses: np.ndarray) -> np.ndarray:
     """The point nearest to all optical axes, in the least-squares sense."""
-    position = invert(poses)[:, :3, 3]
-    forward = poses[:, 2, :3]
-    across = torch.eye(3).to(poses) - forward[:, :, None] * forward[:, None, :]  # projects along each axis
-    offset = (across @ (position - position.mean(0))[..., None]).sum(0)
-    return position.mean(0) + (torch.linalg.pinv(across.sum(0), rtol=1e-6) @ offset)[:, 0]
+    forward, position = poses[:, :, 2], poses[:, :, 3]
+    across = np.eye(3) - forward[:, :, None] * forward[:, None, :]  # projects along each axis
+    offset = np.einsum("nij,nj->i", across, position - position.mean(0))
+    return position.mean(0) + np.linalg.pinv(across.sum(0), 1e-6) @ offset
 
 
-def check_distance(world_to_camera: np.ndarray, expected: float) -> None:
-    """Warn if cameras that surround a subject are much nearer to it, or farther, than a config says."""
-    poses = torch.as_tensor(world_to_camera, dtype=torch.float64)
-    distance = (poses[:, 2, :3] @ focus_point(poses) + poses[:, 2, 3]).median().item()
-    if distance > 0 and not 2 / 3 < distance / expected < 3 / 2:
-        warn(f"model.args.camera_distance is {expected:g}, but the first scene's cameras stand {distance:.2g} away")
+def distance_to(point: np.ndarray, poses: np.ndarray) -> float:
+    """Its median depth."""
+    depths = ((point - poses[:, :, 3]) * poses[:, :, 2]).sum(1)
+    return float(np.quantile(depths, 0.5, method="lower"))
 
 
-def up_direction(poses: Tensor) -> Tensor:
+def up_direction(poses: np.ndarray) -> np.ndarray:
     """Photographers keep the horizon level, so up is the direction most nearly square to every x axis."""
-    right = poses[:, 0, :3]
-    up = F.normalize(-poses[:, 1, :3].mean(0), dim=0)
-    spread = right.T @ right / len(poses) + 0.02 * (torch.eye(3).to(up) - up.outer(up))  # parallel cameras: their own
-    direction = torch.linalg.eigh(spread).eigenvectors[:, 0]
+    right = poses[:, :, 0]
+    up = _unit(-poses[:, :, 1].mean(0))
+    spread = right.T @ right / len(poses) + 0.02 * (np.eye(3) - np.outer(up, up))  # parallel cameras: their own
+    direction = np.linalg.eigh(spread).eigenvectors[:, 0]
     return direction if direction @ up >= 0 else -direction
 
 
-def _turn(axis: Tensor, angles: Tensor) -> Tensor:
-    cross = torch.linalg.cross(torch.eye(3).to(axis), axis.expand(3, 3))
-    return torch.linalg.matrix_exp(angles[:, None, None] * cross)
+def looking_at(position: np.ndarray, target: np.ndarray, up: np.ndarray) -> np.ndarray:
+    """The poses of upright cameras at `position` [..., 3]."""
+    return to_poses(look_at(*map(torch.tensor, (position, target, up))))
 
 
-def orbit(poses: Tensor, frames: int, stay_among_them: bool = False) -> Tensor:
+def _beyond_the_rest(values: np.ndarray) -> np.ndarray:
+    """Which are over twice as large as all but the largest tenth, or lie past such a gap in the largest quarter."""
+    ranked = np.sort(values)
+    limit = 2 * ranked[-1 - max(len(values) // 10, 1)]
+    top = ranked[-1 - len(values) // 4 :]
+    return values > 2 * top[:-1][top[1:] > 2 * top[:-1]].min(initial=limit / 2)
+
+
+def strays(poses: np.ndarray) -> np.ndarray:
+    """Which cameras stand far from all the others or, if those face one way, face another. COLMAP often leaves one."""
+    if len(poses) < LEAST_TO_JUDGE:
+        return np.zeros(len(poses), bool)
+    position = poses[:, :, 3]
+    distance = np.linalg.norm(position - np.median(position, 0), axis=1)
+    cosine = (poses[:, :, 2] @ mean_direction(poses)).clip(-1, 1)
+    is_turned = _beyond_the_rest(np.arccos(cosine)) & (cosine < FORWARD_FACING)
+    is_far = _beyond_the_rest(distance)
+    return is_turned | (is_far & (distance[~is_far].max() > 0))  # else only they give any depth
+
+
+# ---- Regular paths ---------------------------------------------------------------------------------------------------
+
+
+def _circle(frames: int) -> np.ndarray:
+    return np.arange(frames) * 2 * math.pi / frames
+
+
+def _nearest_poses(blends: np.ndarray) -> np.ndarray:
+    """Weighted means of poses, with their axes made square again."""
+    u, _, vh = np.linalg.svd(blends[:, :, :3])
+    u[:, :, 2] *= np.linalg.det(u @ vh)[:, None]
+    return np.concatenate([u @ vh, blends[:, :, 3:]], -1)
+
+
+def there_and_back(first: np.ndarray, last: np.ndarray, frames: int) -> np.ndarray:
+    """From one camera to another and home again, easing at both ends."""
+    share = (1 - np.cos(_circle(frames))) / 2
+    return _nearest_poses(first + share[:, None, None] * (last - first))
+
+
+def orbit(poses: np.ndarray, frames: int, stay_among_them: bool = False) -> np.ndarray:
     """The first camera, carried once around the vertical through the point that the cameras look at.
 
     With `stay_among_them`, it swings to and fro instead if the cameras leave over a quarter of the circle empty.
     """
     centre = focus_point(poses)
     up = up_direction(poses)
-    angles = _circle(frames)
-    offsets = invert(poses)[:, :3, 3] - centre
-    offsets = offsets - (offsets @ up)[:, None] * up
-    bearings = torch.atan2(torch.linalg.cross(offsets[:1], offsets) @ up, offsets @ offsets[0]).sort().values
-    gap, before = bearings.diff(append=bearings[:1] + 2 * math.pi).max(0)
-    if stay_among_them and gap > math.pi / 2:
-        angles = bearings[before] - (2 * math.pi - gap) * (1 - angles.cos()) / 2
-    rotation = _turn(up, angles)
-    return poses[0] @ rigid(rotation, centre - rotation @ centre)
+    offsets = poses[:, :, 3] - centre
+    level = offsets - np.outer(offsets @ up, up)
+    bearings = np.sort(np.arctan2(np.cross(level[0], level) @ up, level @ level[0]))
+    gaps = np.diff(bearings, append=bearings[0] + 2 * math.pi)
+    turns = _circle(frames)
+    if stay_among_them and gaps.max() > math.pi / 2:
+        turns = bearings[gaps.argmax()] - (2 * math.pi - gaps.max()) * (1 - np.cos(turns)) / 2
+    rotations = torch.linalg.matrix_exp(torch.tensor(turns[:, None, None] * np.cross(np.eye(3), up))).numpy()
+    path = rotations @ np.c_[poses[0, :, :3], offsets[0]]
+    path[:, :, 3] += centre
+    return path
 
 
-def spiral(poses: Tensor, depth: float, frames: int) -> Tensor:
+def spiral(poses: np.ndarray, depth: float, frames: int) -> np.ndarray:
     """A loop among forward-facing cameras that keeps looking at a point `depth` ahead of their middle."""
-    position = invert(poses)[:, :3, 3]
+    position = poses[:, :, 3]
     up = up_direction(poses)
     middle = position.mean(0)
-    target = middle + depth * F.normalize(poses[:, 2, :3].mean(0), dim=0)
-    axes = look_at(middle, target, up)[:3, :3]
-    radii = ((position - middle) @ axes.T).abs().quantile(0.7, dim=0)
-    angles = _circle(frames)
-    loop = torch.stack([angles.cos(), angles.sin(), (2 * angles).sin()], -1)
-    return look_at(middle + (loop * radii) @ axes, target, up)
+    target = middle + depth * mean_direction(poses)
+    axes = looking_at(middle, target, up)[:, :3]
+    radii = np.quantile(np.abs((position - middle) @ axes), 0.7, axis=0)
+    turns = _circle(frames)
+    loop = np.stack([np.cos(turns), np.sin(turns), np.sin(2 * turns)], -1)
+    return looking_at(middle + (loop * radii) @ axes.T, target, up)
 
 
-def _circle(frames: int) -> Tensor:
-    return torch.arange(frames, dtype=torch.float64) * 2 * math.pi / frames
+# ---- A tour from camera to camera, however they stand ----------------------------------------------------------------
+
+CROWDED = 0.02  # radians; of cameras closer than this, a video needs only one
+JUMP = 4  # a step this many times the usual one leaves what the photos show
+FASTEST = 0.015  # radians a frame
+FRAMES_A_CAMERA = 4  # at least, so that inputs have time to fade
 
 
-def there_and_back(first: Tensor, last: Tensor, frames: int) -> Tensor:
-    """From one camera to another and home again, easing at both ends."""
-    share = (1 - _circle(frames).cos()) / 2
-    blend = torch.lerp(invert(first), invert(last), share[:, None, None])
-    u, _, vh = torch.linalg.svd(blend[:, :3, :3])  # the rotation nearest to the blend
-    return invert(rigid(u @ vh, blend[:, :3, 3]))
+def angles(poses: np.ndarray, others: np.ndarray, depth: float) -> np.ndarray:
+    """Moves as angles: how far the view of a scene at `depth` shifts, and how far the camera turns."""
+    moves = np.linalg.norm(poses[..., 3] - others[..., 3], axis=-1) / depth
+    turns = np.linalg.norm(poses[..., :3] - others[..., :3], axis=(-2, -1)) / np.sqrt(2)
+    return np.hypot(moves, turns).round(7)  # so that rounding errors do not decide ties
+
+
+def thin_out(poses: np.ndarray, depth: float, least: int) -> list[int]:
+    """The cameras that crowd no earlier one, or `least` of them all if those are fewer."""
+    kept = [0]
+    for index in range(1, len(poses)):
+        if angles(poses[kept], poses[index], depth).min() > CROWDED:
+            kept.append(index)
+    if len(kept) < least:
+        kept = np.unique(np.linspace(0, len(poses) - 1, least).round()).astype(int).tolist()
+    return kept
+
+
+def _chain(poses: np.ndarray, depth: float) -> np.ndarray:
+    """The poses, going each time to the nearest unvisited one, as far as that goes without a jump."""
+    order = [0]
+    for _ in poses[1:]:
+        gaps = angles(poses, poses[order[-1]], depth)
+        gaps[(order[-1] + 1) % len(poses)] /= 2  # the next photo is probably where the photographer went
+        gaps[order] = np.inf
+        order.append(int(gaps.argmin()))
+    steps = angles(poses[order[1:]], poses[order[:-1]], depth)
+    usual = max(np.median(steps[steps >= min(CROWDED, steps.max())]), CROWDED)
+    runs = np.split(poses[order], np.flatnonzero(steps > JUMP * usual) + 1)
+    return max(runs, key=len)
+
+
+def _smoothed(chain: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Gaussian means of the chain's poses, one camera wide, around places between 0 and its length - 1."""
+    weights = np.exp(-((places[:, None] - np.arange(len(chain))) ** 2) / 2)
+    return _nearest_poses(np.einsum("pc,cij->pij", weights / weights.sum(1, keepdims=True), chain))
+
+
+def tour(poses: np.ndarray, depth: float, frames: int) -> np.ndarray:
+    """Poses at an even speed along the cameras' chain, or along its middle if the whole would be too fast."""
+    chain = _chain(poses, depth)
+    first = max(len(chain) - max(frames // FRAMES_A_CAMERA, 2), 0) // 2
+    chain = chain[first : len(chain) - first]
+    places = np.linspace(0, len(chain) - 1, 16 * len(chain))
+    dense = _smoothed(chain, places)
+    travelled = np.r_[0, angles(dense[1:], dense[:-1], depth).cumsum()]
+    length = min(travelled[-1], FASTEST * frames)
+    wanted = (travelled[-1] - length) / 2 + np.linspace(0, length, frames)
+    return _smoothed(chain, np.interp(wanted, travelled, places))
+
+
+# ---- The path of a video ---------------------------------------------------------------------------------------------
+
+STRAYING = 2  # a spiral or an orbit may leave the photos by so many of the usual gaps between them
+LOOKS_AT = math.cos(math.radians(20))
+
+
+def nearest_gaps(poses: np.ndarray, others: np.ndarray, depth: float, rank: int = 0) -> np.ndarray:
+    """From each pose to the nearest of the others, or to the next nearest."""
+    return np.array([np.sort(angles(others, pose, depth))[rank] for pose in poses])
+
+
+def _framing_the_subject(poses: np.ndarray) -> np.ndarray:
+    """If most cameras look at one point, leave out the nearer half, which may cut the subject off."""
+    to_focus = focus_point(poses) - poses[:, :, 3]
+    distances = np.linalg.norm(to_focus, axis=1)
+    cosines = (to_focus * poses[:, :, 2]).sum(1) / (distances + 1e-12)
+    frames_it = distances > 0.98 * np.median(distances)
+    surround_it = np.median(cosines) > LOOKS_AT and not are_forward_facing(poses)
+    return poses[frames_it] if surround_it and frames_it.sum() >= 4 else poses
+
+
+def video_path(poses: np.ndarray, depth: float, frames: int) -> np.ndarray:
+    """A spiral or an orbit if there are photos all along it, and else a tour. `depth` is about the subject's."""
+    poses = poses[~strays(poses)]
+    if are_forward_facing(poses):
+        regular = spiral(poses, depth, frames)
+    else:
+        typical = np.argsort(poses[:, :, 2] @ up_direction(poses))[(len(poses) - 1) // 2]  # in its tilt
+        regular = orbit(np.roll(poses, -typical, 0), frames, stay_among_them=True)
+    stops = poses[thin_out(poses, depth, least=2)]
+    usual_gap = np.median(nearest_gaps(stops, stops, depth, rank=1))
+    is_seen = nearest_gaps(regular, stops, depth).max() <= STRAYING * usual_gap
+    return regular if is_seen else tour(_framing_the_subject(stops), depth, frames)

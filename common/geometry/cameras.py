@@ -1,16 +1,21 @@
-"""Pinhole cameras in OpenCV's convention: x right, y down, z forward, pixel centres at +0.5.
+"""Cameras in OpenCV's convention: x right, y down, z forward, pixel centres at +0.5.
 
+Batched torch `Cameras` serve the models, and a numpy `Camera` with its lens serves a photo. A size is (height, width).
 Cameras are float64, which neither autocast nor TF32 touches. Pixels are (row, column).
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from common.core.device import constant
+
+# ---- Batches of pinhole cameras --------------------------------------------------------------------------------------
 
 
 class Cameras(NamedTuple):
@@ -130,3 +135,119 @@ def rotate_harmonics(rotation: Tensor) -> tuple[Tensor, Tensor]:
     forms = _quadratic_forms(rotation.dtype, rotation.device)
     on_both_sides = (rotation[..., :, None, :, None] * rotation[..., None, :, None, :]).flatten(-2).flatten(-3, -2)
     return rotation.roll((-1, -1), (-2, -1)), forms @ on_both_sides @ forms.mT
+
+
+# ---- A photo's camera ------------------------------------------------------------------------------------------------
+
+
+def distort(x: np.ndarray, y: np.ndarray, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """OpenCV's lens model on normalised coordinates, with `terms` k1, k2, k3, k4, p1, p2 along the first axis."""
+    k1, k2, k3, k4, p1, p2 = terms
+    r2 = x * x + y * y
+    radial = 1 + r2 * (k1 + r2 * (k2 + r2 * (k3 + r2 * k4)))
+    return x * radial + 2 * p1 * x * y + p2 * (r2 + 2 * x * x), y * radial + 2 * p2 * x * y + p1 * (r2 + 2 * y * y)
+
+
+def undistort(seen_x: np.ndarray, seen_y: np.ndarray, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The inverse of `distort`, by Newton's method."""
+    x, y = seen_x, seen_y
+    h = 1e-7  # for the Jacobian [[a, b], [c, d]], by differences
+    for _ in range(20):
+        u, v = distort(x, y, terms)
+        if max(np.abs(u - seen_x).max(), np.abs(v - seen_y).max()) < 1e-9:
+            break
+        (a, c), (b, d) = (np.array([distort(x + h, y, terms), distort(x, y + h, terms)]) - (u, v)) / h
+        u, v = u - seen_x, v - seen_y
+        determinant = a * d - b * c
+        x, y = x - (d * u - b * v) / determinant, y - (a * v - c * u) / determinant
+    return x, y
+
+
+class Camera(NamedTuple):
+    camera_to_world: np.ndarray  # [3, 4]: its axes, then its position. Such a matrix is called a pose.
+    size: tuple[int, int]  # height and width
+    pinhole: np.ndarray  # fx, fy, cx, cy, in pixels
+    distortion: np.ndarray = np.zeros(6)  # k1, k2, k3, k4, p1, p2
+
+    @property
+    def field_of_view(self) -> float:
+        """In radians, along the longer side."""
+        return 2 * np.arctan(np.max(self.size[::-1] / self.pinhole[:2]) / 2)
+
+    @property
+    def relative_pinhole(self) -> np.ndarray:
+        """In widths and heights of the image."""
+        return self.pinhole / np.tile(self.size[::-1], 2)
+
+    def resized(self, size: tuple[int, int]) -> "Camera":
+        """The same view, with another number of pixels."""
+        return self._replace(size=size, pinhole=self.relative_pinhole * np.tile(size[::-1], 2))
+
+    def reduced(self, downscale: float = 1, max_side: float = math.inf) -> "Camera":
+        """At 1 / `downscale` of its size, or smaller if a side would be longer than `max_side`."""
+        factor = max(downscale, max(self.size) / max_side)
+        height, width = (max(int(side / factor + 0.5), 1) for side in self.size)
+        return self.resized((height, width))
+
+    def without_distortion(self) -> "Camera":
+        return Camera(self.camera_to_world, self.size, self.pinhole)
+
+    def rays_at(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Where the rays through the centres of these pixels cross z = 1, as [2, ...]: x, then y."""
+        fx, fy, cx, cy = self.pinhole.T
+        x, y = np.broadcast_arrays((columns + 0.5 - cx) / fx, (rows + 0.5 - cy) / fy)
+        if self.distortion.any():
+            x, y = undistort(x, y, np.ascontiguousarray(self.distortion.T))
+        return np.stack([x, y])
+
+    def world_rays(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Origins and unit directions [N, 3] of pixels [N], which are numbered row by row.
+
+        Each field may have a first axis of N, for a camera to each pixel.
+        """
+        x, y = self.rays_at(*np.divmod(pixels, np.asarray(self.size)[..., 1]))
+        in_camera = np.stack([x, y, np.ones_like(x)], -1) / np.sqrt(x * x + y * y + 1)[:, None]
+        directions = np.einsum("...ij,...j->...i", self.camera_to_world[..., :3], in_camera)
+        return np.broadcast_to(self.camera_to_world[..., 3], directions.shape).copy(), directions
+
+    def to_world(self, rays: np.ndarray, depths: np.ndarray) -> np.ndarray:
+        """The points [N, 3] at depths [N] along rays [2, N]."""
+        in_camera = np.stack([*rays, np.ones_like(depths)], 1) * depths[:, None]
+        return in_camera @ self.camera_to_world[:, :3].T + self.camera_to_world[:, 3]
+
+    def from_world(self, points: np.ndarray) -> np.ndarray:
+        return (points - self.camera_to_world[:, 3]) @ self.camera_to_world[:, :3]
+
+    def project(self, points: np.ndarray, margin: float = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Of the points [N, 3] that its pinhole shows: their numbers, rows and columns [2, M], and depths.
+
+        `margin` widens the image by that share on every side.
+        """
+        x, y, z = self.from_world(points).T
+        fx, fy, cx, cy = self.pinhole.tolist()
+        height, width = self.size
+        with np.errstate(divide="ignore", invalid="ignore"):
+            rows, columns = fy * y / z + cy, fx * x / z + cx
+        off_centre = np.maximum(np.abs(rows / height - 0.5), np.abs(columns / width - 0.5))
+        shown = np.flatnonzero((z > 0) & (off_centre < 0.5 + margin))
+        return shown, np.stack([rows[shown], columns[shown]]), z[shown]
+
+    def projection_from(self, target: "Camera", unit: float) -> np.ndarray:
+        """The [3, 4] matrix from the target's frame, with lengths in units of `unit`, to (x z, y z, z) in pixels."""
+        fx, fy, cx, cy = self.pinhole
+        rotation = self.camera_to_world[:, :3].T @ target.camera_to_world[:, :3]
+        translation = self.from_world(target.camera_to_world[:, 3]) / unit
+        return np.array([[fx, 0, cx], [0, fy, cy], [0, 0, 1]]) @ np.c_[rotation, translation]
+
+
+def poses_of(cameras: Sequence[Camera]) -> np.ndarray:
+    return np.array([camera.camera_to_world for camera in cameras]).reshape(-1, 3, 4)
+
+
+def to_poses(world_to_camera: Tensor) -> np.ndarray:
+    """The matrices [..., 4, 4] of `Cameras` as poses [..., 3, 4]."""
+    return invert(world_to_camera)[..., :3, :].numpy()
+
+
+def from_poses(poses: np.ndarray) -> Tensor:
+    return invert(torch.from_numpy(poses))

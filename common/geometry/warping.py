@@ -1,11 +1,66 @@
-"""What pinhole images show along another camera's rays, at given disparities (inverse depths).
+"""Photos seen through other cameras: without their distortion, and along another camera's rays.
 
-That camera is the target, and its frame is the world. A ray is the (x, y) at which it crosses z = 1.
+That camera is the target, and its frame is the world. A ray is the (x, y) at which it crosses z = 1, and a disparity
+is an inverse depth.
 """
 
+from typing import NamedTuple
+
+import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
+
+from common.geometry.cameras import Camera, distort
+
+RIM = 2  # pixels: one whole pixel of a halved image
+
+
+class View(NamedTuple):
+    camera: Camera
+    image: np.ndarray  # [H, W, 4] uint8: colour, then 255 where the pixel may be used and 0 elsewhere
+
+
+def as_pinhole(view: View) -> View:
+    """The view without distortion, inside a rim of unusable pixels that repeat its edge's colours."""
+    camera, image = _undistorted(view) if view.camera.distortion.any() else view
+    image = np.pad(image, ((RIM, RIM), (RIM, RIM), (0, 0)), "edge")
+    image[..., 3] = np.pad(image[RIM:-RIM, RIM:-RIM, 3], RIM)
+    return View(Camera(camera.camera_to_world, image.shape[:2], camera.pinhole + np.r_[0, 0, RIM, RIM]), image)
+
+
+def _undistorted(view: View) -> View:
+    """The same focal length, on a canvas that holds the whole photo."""
+    camera = view.camera
+    height, width = camera.size
+    focal, centre = np.split(camera.pinhole, 2)
+    outline = camera.rays_at(np.linspace(0, height - 1, 9)[:, None], np.linspace(0, width - 1, 9)).reshape(2, -1)
+    first = np.floor(outline.min(1) * focal + centre)
+    last = np.ceil(outline.max(1) * focal + centre)
+    canvas_width, canvas_height = (last - first).astype(int).tolist()
+    canvas = Camera(camera.camera_to_world, (canvas_height, canvas_width), np.r_[focal, centre - first])
+
+    rays = canvas.rays_at(*np.indices(canvas.size)).astype(np.float32)
+    pixels = np.stack(distort(rays[0], rays[1], camera.distortion.astype(np.float32)), -1) * focal + centre
+    grid = torch.from_numpy(2 * pixels / (width, height) - 1).float()
+    # Interpolating a Lanczos enlargement blurs less than interpolating the photo.
+    enlarged = Image.fromarray(view.image[..., :3]).resize((2 * width, 2 * height), Image.Resampling.LANCZOS)
+    colours = _sample(np.array(enlarged), grid, "bicubic", "border")
+    usable = _sample(view.image[..., 3:], grid, "bilinear", "zeros")
+    return View(canvas, np.concatenate([colours, usable], -1))
+
+
+def _sample(image: np.ndarray, grid: Tensor, mode: str, padding: str) -> np.ndarray:
+    values = torch.from_numpy(image).float().movedim(-1, 0)
+    values = F.grid_sample(values[None], grid[None], mode, padding, align_corners=False)[0]
+    return values.round().clamp(0, 255).byte().movedim(0, -1).numpy()
+
+
+def pad_to(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Grow images [..., H, W, C] below and to the right, by repeating their edges."""
+    *others, height, width, _ = image.shape
+    return np.pad(image, [(0, 0)] * len(others) + [(0, size[0] - height), (0, size[1] - width), (0, 0)], "edge")
 
 
 def normalised(projections: Tensor, height: int, width: int) -> Tensor:

@@ -1,1 +1,1 @@
-"""Layers, optimizers and solvers that belong to no one model."""
+"""Faster equivalents of torch's layers, and optimizers."""

@@ -8,6 +8,7 @@ import torch
 
 from common.core.loader import seed_from
 from common.core.ranks import warn
+from common.data.shapes import Shape
 
 Contents = Mapping[str, Sequence[str]]  # for each item, descriptions of what it holds; it is the same if any one is
 
@@ -65,7 +66,7 @@ def warn_of_changed_contents(checkpoint: dict[str, Any], contents: Contents) -> 
         )
 
 
-def warn_of_trained_shapes(checkpoint: dict[str, Any], train_set: Sequence[Any], held_out: Sequence[Any]) -> None:
+def warn_of_trained_shapes(checkpoint: dict[str, Any], train_set: Sequence[Shape], held_out: Sequence[Shape]) -> None:
     """Shapes change splits when they are sorted into folders, or saved again. Their bytes or their names tell."""
     if "data_files" not in checkpoint:  # another project's
         return
@@ -83,11 +84,11 @@ def warn_of_trained_shapes(checkpoint: dict[str, Any], train_set: Sequence[Any],
         warn(f"{problem}; if they were saved again, they may now be held out, and scores flatter")
 
 
-def shape_contents(shapes: Sequence[Any]) -> Contents:
+def shape_contents(shapes: Sequence[Shape]) -> Contents:
     """A mesh's own file is its identity. These are its textures, materials, buffers and prompts."""
     return {shape.identity: [shape.assets] for shape in shapes if shape.assets}
 
 
-def shape_names(train_set: Sequence[Any]) -> dict[str, torch.Tensor]:
+def shape_names(train_set: Sequence[Shape]) -> dict[str, torch.Tensor]:
     """The entry of a checkpoint by which `warn_of_trained_shapes` knows a file that was saved again."""
     return {"data_names": fingerprint([Path(shape.name).stem for shape in train_set])}

@@ -23,7 +23,7 @@ import yaml
 from common.core import ranks
 from common.core.checkpoint import (
     FORMAT_VERSION,
-    check_format,
+    as_checkpoint,
     load_state,
     read_on_first_rank,
     read_torch_file,
@@ -99,8 +99,7 @@ def latest_checkpoint(folder: Path) -> dict[str, Any] | None:
         isinstance(checkpoint, dict) and "format_version" in checkpoint,
         f"{path} was written by another program; pass it as --checkpoint, and {ELSEWHERE}",
     )
-    check_format(checkpoint, path)
-    return checkpoint
+    return as_checkpoint(checkpoint, path)
 
 
 def check_same_run(checkpoint: dict[str, Any], folder: Path, script: str, config: Any, files: torch.Tensor) -> None:

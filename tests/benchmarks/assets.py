@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from common.core.device import tune_cpu
-from common.data.prepared import prepare
-from common.data.primitive_sets import fitting
+from common.data.cache import prepare
 from common.evaluation.meshing import export_glb
 from common.formats import meshes, primx
 from common.geometry.surfaces import MeshDistance, sample_surface

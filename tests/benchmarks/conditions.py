@@ -11,7 +11,7 @@ import torch
 import train_prior as prior
 from common.core.checkpoint import load_weights
 from common.core.config import load_config
-from common.data.cloud_sets import fixed_points
+from common.data.shapes import fixed_points
 from common.evaluation.cloud_metrics import between, chamfer
 
 if __name__ == "__main__":

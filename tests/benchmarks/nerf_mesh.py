@@ -12,7 +12,6 @@ import trimesh
 
 from common.core.loader import random_for
 from common.data.demo_scenes import _hit, demo_capture, make_world
-from common.data.photos import Views
 
 WORLD = make_world(random_for("demo world", "capture", 0))
 DISTANCE, FOCAL = 10, 1.2  # the latter in pictures' sides

@@ -13,12 +13,11 @@ import torch
 import trimesh
 
 from common.core.device import tune_cpu
-from common.data.prepared import find_files, prepare
-from common.data.primitive_sets import fitting
+from common.core.files import find_files
+from common.data.cache import prepare
 from common.evaluation.meshing import extract_surface
 from common.formats import meshes, primx
 from common.geometry.surfaces import MeshDistance, sample_surface
-from common.methods.prompts import render
 from common.training.speed import peak_memory_mb
 
 

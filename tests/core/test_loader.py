@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from common.core.errors import UserError
 from common.core import device
+from common.core.errors import UserError
 from common.core.loader import prefetch
 
 

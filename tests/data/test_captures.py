@@ -7,16 +7,14 @@ import pytest
 import torch
 from PIL import Image
 
-from common.core.cache import Cache
 from common.core.errors import UserError
 from common.core.files import write_atomically
-from common.data import photos
 from common.data.capture_sets import Captures, find_captures
 from common.data.posed_capture import FADE_FRAMES, PosedCapture
-from common.data.posed_views import View, as_pinhole
 from common.formats.posed_photos import read_capture
-from common.geometry import neighbours, tours
+from common.geometry import camera_paths
 from common.geometry.cameras import invert, look_at
+from common.geometry.warping import View, as_pinhole
 from common.training.provenance import fingerprint
 from tests.capture_files import write_colmap, write_llff
 from tests.wall_captures import CARD, WALL, photograph, rotation, wall_cameras, write_capture
@@ -121,7 +119,7 @@ def test_the_nearest_camera_is_near_in_direction_too():
     poses = np.array([camera.camera_to_world for camera in wall_cameras()])
     target = poses[4].copy()
     poses[4, :, :3] = np.diag([-1, 1, -1])  # in the same place, but facing away
-    apart = neighbours.separation(poses, target, neighbours.spacing(poses), field_of_view=1)
+    apart = camera_paths.separation(poses, target, camera_paths.spacing(poses), field_of_view=1)
     assert sorted(np.argsort(apart)[:4]) == [1, 3, 5, 7] and apart.argmax() == 4
 
 
@@ -143,7 +141,7 @@ def test_a_slow_video_gives_a_range_around_the_scene(tmp_path):
 
 def test_a_film_moves_among_repeated_cameras():
     poses = np.array([camera.camera_to_world for camera in wall_cameras(3) for _ in range(4)])
-    path = tours.tour(poses[tours.thin_out(poses, WALL, least=8)], WALL, frames=60)
+    path = camera_paths.tour(poses[camera_paths.thin_out(poses, WALL, least=8)], WALL, frames=60)
     assert np.ptp(path[:, 0, 3]) > 0.4
 
 
@@ -199,7 +197,7 @@ def test_a_tour_of_a_shuffled_ring_stays_on_it_at_an_even_speed(count):
     positions = 4 * torch.stack([angles.cos(), angles.sin(), 0 * angles], 1)
     up = torch.tensor([0, 0, 1.0]).double()
     poses = invert(look_at(positions, 0 * up, up))[:, :3].numpy()
-    path = tours.tour(poses[tours.thin_out(poses, 4, least=8)], depth=4, frames=100)
+    path = camera_paths.tour(poses[camera_paths.thin_out(poses, 4, least=8)], depth=4, frames=100)
     radii, steps = np.linalg.norm(path[:, :, 3], axis=1), np.linalg.norm(np.diff(path[:, :, 3], axis=0), axis=1)
     assert radii.min() > 3.4 and radii.max() < 4.001 and steps.max() < 1.1 * steps.min() and steps.sum() > 1
     assert np.allclose(path[:, :, 2], -path[:, :, 3] / radii[:, None], atol=1e-6)

@@ -3,7 +3,7 @@ import pytest
 import trimesh
 
 from common.core.errors import UserError
-from common.data.cloud_sets import built_in_clouds, folder_clouds, measure, rescaled
+from common.data.shapes import built_in_clouds, folder_clouds, rescaled
 from common.formats import clouds
 from common.formats.clouds import read_cloud, write_ply
 

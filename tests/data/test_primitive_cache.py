@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from common.core.errors import UserError
+from common.core.files import find_files
 from common.core.loader import split_of
-from common.data import prepared, primitive_fitting, primitive_sets
-from common.data.prepared import find_files
-from common.data.primitive_sets import fit_folder, folder_shapes
+from common.data.shapes import fit_folder, folder_meshes
 from common.formats import meshes
 from common.formats.primx import map_primitives, read_cubes, read_primitives
 from common.geometry import surfaces
@@ -85,7 +84,7 @@ def test_primx_files_are_used_as_they_are(tmp_path):
         torch.save({"model_state_dict": state}, tmp_path / f"data/{number}.pt")
     shapes = [
         shape
-        for split in folder_shapes(str(tmp_path / "data"), str(tmp_path / "cache"), 2048).values()
+        for split in folder_meshes(str(tmp_path / "data"), str(tmp_path / "cache"), 2048).values()
         for shape in split
     ]
     for shape, state in zip(sorted(shapes), states, strict=True):
@@ -101,7 +100,7 @@ def test_splits_are_about_80_10_10_and_stay_when_meshes_are_added(tmp_path):
     found = []
     for numbers in (range(8), range(8, 14)):
         write_boxes(tmp_path / "data", numbers)
-        shapes = folder_shapes(str(tmp_path / "data"), str(tmp_path / "cache"), 4)
+        shapes = folder_meshes(str(tmp_path / "data"), str(tmp_path / "cache"), 4)
         found.append({(shape.name, split) for split in shapes for shape in shapes[split]})
     assert len(found[1]) == 14 and found[0] < found[1]
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from common.data.cloud_sets import Cloud
+from common.data.shapes import Shape
 from common.evaluation.cloud_metrics import (
     DISTANCES,
     SampleScorer,
@@ -77,7 +77,7 @@ def test_a_near_point_is_bright_and_hides_a_far_one():
 
 def test_in_their_boxes_the_references_match_copies_of_any_size_and_place():
     points = np.random.default_rng(0).normal(size=(6, 20, 3)) * [1, 2, 3]
-    clouds = [Cloud(str(i), str(i), "", each.copy) for i, each in enumerate(points)]
+    clouds = [Shape(str(i), str(i), "", each.copy) for i, each in enumerate(points)]
     copies = torch.from_numpy(points[3:]).float() * torch.tensor([0.1, 2, 30]).view(3, 1, 1) + 5
     plain, boxed = (
         SampleScorer(clouds[:3], clouds[3:], 20, (), torch.device("cpu"), x).score(copies) for x in (False, True)

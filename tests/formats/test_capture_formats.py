@@ -8,7 +8,6 @@ import pytest
 from PIL import Image
 
 from common.core.errors import UserError
-from common.data.photos import Photos, Views
 from common.formats.posed_photos import read_capture, split_photos
 from tests.capture_files import FOCAL, HEIGHT, WIDTH, frame, write_colmap, write_llff, write_photo, write_transforms
 from tests.scene_files import MARK

@@ -10,7 +10,6 @@ import torch
 import trimesh
 
 from common.core.errors import UserError, reading
-from common.data.photos import Photos
 from common.formats import primx
 from common.formats.clevr_tr import read_clevr_tr
 from common.formats.clouds import read_cloud, write_ply

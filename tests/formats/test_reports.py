@@ -14,7 +14,6 @@ from PIL import Image
 import train_srt
 from common.core.config import load_config
 from common.core.errors import UserError
-from common.data.photos import Photos
 from common.formats.meshes import read_mesh
 from common.formats.posed_photos import read_capture
 from common.geometry.surfaces import paint

@@ -1,8 +1,6 @@
 import pytest
 import torch
 
-from common.geometry.gaps import fill_gaps
-
 
 @pytest.mark.parametrize("size", [(8, 8), (5, 13), (1, 1)])
 def test_opaque_pixels_stay_and_gaps_take_a_blend_of_them(size):

@@ -7,15 +7,13 @@ from fast_simplification import simplify
 
 from common.core.errors import UserError
 from common.data import demo_shapes
-from common.data.primitive_fitting import fit_mesh, place_cubes, sample_nodes
-from common.evaluation.meshing import SPECK, decimated, export_glb
+from common.data.fitting import fit_mesh, place_cubes, sample_nodes
+from common.evaluation.meshing import SPECK, decimated, export_glb, write_meshes
 from common.evaluation.shape_pictures import EYE, cast_rays
 from common.formats.meshes import read_mesh
 from common.formats.primx import encode_primitives, read_primitives
 from common.geometry.primitives import PrimitiveField, Primitives
 from common.geometry.surfaces import back_faces, paint, without_specks
-from common.methods.primitive_latents import write_meshes
-from common.methods.prompts import render
 
 CENTRE, RADIUS = np.array([10, -20, 30]), 4.5
 

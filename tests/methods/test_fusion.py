@@ -6,9 +6,7 @@ import torch
 import trimesh
 
 from common.core.errors import UserError
-from common.data.photos import Photos
-from common.methods import fusion
-from common.methods.spaces import fit_space
+from common.evaluation import fusion
 from tests.scripts.test_nerf_model import KINDS, capture
 
 RADIUS = 2

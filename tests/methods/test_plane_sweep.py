@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from common.core.loader import random_for, take
-from common.geometry import cameras, patches
-from common.methods import plane_sweep
+from common.geometry import cameras
 
 DEPTHS = torch.linspace(3, 7, 41)
 
@@ -58,9 +57,9 @@ def test_weights_favour_the_view_along_the_ray():
 @pytest.mark.parametrize("height, width", [(8, 12), (9, 7)])
 def test_patches_join_into_their_image_and_samples_lie_inside_it(height, width):
     images = torch.rand(2, height, width, 3)
-    pixels_last = patches.cut(images, 4).unflatten(-1, (3, 16))
-    assert torch.equal(patches.join(pixels_last[1].mT.contiguous(), height, width, 4), images[1])
-    corners, colours = patches.sample(images, 99, 4, random_for(0))
+    pixels_last = cut_patches(images, 4).unflatten(-1, (3, 16))
+    assert torch.equal(join_patches(pixels_last[1].mT.contiguous(), height, width, 4), images[1])
+    corners, colours = sample_patches(images, 99, 4, random_for(0))
     assert len(corners[1].unique(dim=0)) == len(colours[1]) == 6
     for (row, column), patch in zip(corners[1].tolist(), colours[1], strict=True):
         assert torch.equal(patch, images[1, row : row + 4, column : column + 4].flatten(0, 1))

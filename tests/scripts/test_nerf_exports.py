@@ -17,12 +17,9 @@ from common.core.config import load_config
 from common.core.errors import UserError
 from common.core.loader import random_for
 from common.data.demo_scenes import _hit, demo_capture, make_world
-from common.data.photos import Views
 from common.formats.transforms_json import out_of_viewer, read_path
 from common.geometry.cameras import invert, look_at
 from common.geometry.surfaces import srgb_to_linear
-from common.methods import filming
-from common.methods.spaces import fit_space
 from tests.benchmarks.nerf_mesh import distances_to_truth
 from tests.jobs import FIXTURES, ROOT, Job
 from tests.scripts.test_nerf_model import tiny

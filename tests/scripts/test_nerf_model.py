@@ -9,10 +9,9 @@ import train_nerf as nerf
 from common.core.config import load_config
 from common.core.loader import random_for, spread_items, take
 from common.data.demo_scenes import demo_capture
-from common.data.photos import Photos
 from common.evaluation import metrics
 from common.geometry import cameras
-from common.methods.spaces import fit_space, scene_points, strays, warn_of_strays
+from common.geometry.camera_paths import strays
 from common.training.provenance import fingerprint, warn_of_other_data
 from tests.jobs import ROOT, Job
 

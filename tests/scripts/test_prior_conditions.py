@@ -10,9 +10,8 @@ import torch
 import train_prior as prior
 from common.core.config import load_config
 from common.core.errors import UserError
-from common.data.cloud_sets import Cloud, built_in_clouds, folder_clouds, rescaled
+from common.data.shapes import Shape, built_in_clouds, folder_clouds, rescaled
 from common.evaluation.cloud_metrics import SampleScorer
-from common.methods import conditions
 from tests.jobs import ROOT, Job
 
 KINDS = ["class", "voxels", "embedding"]
@@ -68,7 +67,7 @@ def test_a_latent_point_reads_the_voxel_in_which_it_lies():
     config, model, _ = tiny("voxels", "model.prior.voxel_box=[10,20,30,2]")
     model.shift[:], model.scale[()] = torch.tensor([9, 21, 30]), 3
     points = torch.tensor([[8.5, 20.5, 31.5], [11.5, 20.5, 28.5]])  # the centres of cells (0, 2, 3) and (3, 2, 0)
-    condition = prior.conditions_of([Cloud("", "", "", lambda: points[:1].numpy())], config)
+    condition = prior.conditions_of([Shape("", "", "", lambda: points[:1].numpy())], config)
     assert condition[0, :-1].view(4, 4, 4).nonzero().tolist() == [[0, 2, 3]]
     conditioner = model.priors.conditioner
     conditioner.convs.register_forward_hook(lambda _, inputs, output: inputs[0].expand_as(output))

@@ -10,7 +10,7 @@ import train_prior as prior
 from common.core.config import CONFIGS, load_config
 from common.core.errors import UserError
 from common.core.loader import random_for, to_device
-from common.data.cloud_sets import Cloud, fixed_points
+from common.data.shapes import Shape, fixed_points
 from tests.jobs import ROOT
 
 CPU = torch.device("cpu")
@@ -46,7 +46,7 @@ def moved(before, after):
 
 
 def cloud_of(points):
-    return Cloud("", "", "", lambda: np.array(points))
+    return Shape("", "", "", lambda: np.array(points))
 
 
 def test_reordering_the_points_reorders_the_output_and_nothing_else():

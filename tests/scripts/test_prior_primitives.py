@@ -10,9 +10,8 @@ import train_vae
 from common.core.config import load_config
 from common.core.errors import UserError
 from common.core.loader import random_subset
-from common.data import demo_shapes, primitive_sets
-from common.data.primitive_fitting import place_cubes, sample_nodes
-from common.methods import primitive_latents
+from common.data import demo_shapes
+from common.data.fitting import place_cubes, sample_nodes
 from tests.jobs import FIXTURES, ROOT, Job
 
 VAE = FIXTURES / "format_1/vae/model.pt"
@@ -35,7 +34,7 @@ def ball(count, radius=0.6):
 
 def test_tokens_decode_to_what_train_vae_reconstructs(tmp_path):
     config, vae = tiny(tmp_path)
-    shape = primitive_sets.built_in_shapes(1, config.model.primitives.count)["train"][0]
+    shape = primitive_sets.built_in_meshes(1, config.model.primitives.count)["train"][0]
     theirs = load_config(train_vae.Config, VAE.with_name("config.yaml"))
     network = train_vae.VAE(theirs)
     network.load_state_dict(torch.load(VAE, weights_only=True)["model"])

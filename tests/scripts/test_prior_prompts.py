@@ -16,10 +16,7 @@ import train_prior as prior
 from common.core.config import load_config
 from common.core.errors import UserError
 from common.data import demo_shapes
-from common.data.cloud_sets import Cloud, built_in_clouds
-from common.geometry.blends import paired, slerp
-from common.methods import prompts
-from common.methods.encoders import Encoder
+from common.data.shapes import Shape, built_in_clouds
 from tests.jobs import FIXTURES, ROOT
 from tests.mesh_files import write_obj
 
@@ -124,7 +121,7 @@ def test_a_library_that_a_tokenizer_lacks_is_named_in_one_line(encoders, monkeyp
 
 
 def beside(source):
-    return Cloud(source.name, "", "", lambda: np.random.default_rng(0).normal(size=(50, 3)), source=source)
+    return Shape(source.name, "", "", lambda: np.random.default_rng(0).normal(size=(50, 3)), source=source)
 
 
 def test_captions_as_editors_save_them(tmp_path):

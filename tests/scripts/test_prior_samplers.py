@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import train_prior as prior
-from common.nn.ode import solve_to_zero
 
 MEAN, DEVIATION = 1.5, 0.5
 FINE = [

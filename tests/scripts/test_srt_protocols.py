@@ -8,7 +8,6 @@ import train_srt as srt
 from common.core.config import load_config
 from common.core.errors import UserError
 from common.evaluation.metrics import VGG, load_lpips
-from common.geometry import patches
 from tests.jobs import ROOT
 from tests.scene_files import write_nmr
 
@@ -20,8 +19,8 @@ def settings(*overrides):
 @pytest.mark.parametrize("side, size, expected", [(17, 4, 16), (99, 8, 16), (5, 1, 5)])
 def test_patches_drawn_together_join_into_a_square_of_the_image_and_reach_every_pixel(side, size, expected):
     images = torch.arange(21 * 30).view(1, 21, 30, 1).expand(2000, -1, -1, -1)
-    corners, pixels = patches.sample_square(images, side, size, np.random.default_rng(0))
-    squares = patches.join_squares(pixels)
+    corners, pixels = sample_square(images, side, size, np.random.default_rng(0))
+    squares = join_squares(pixels)
     for (top, left), square in zip(corners[:20, 0], squares, strict=False):
         assert torch.equal(square, images[0, top : top + expected, left : left + expected])
     assert len(squares.unique()) == 21 * 30
@@ -39,7 +38,7 @@ def test_the_perceptual_term_is_the_lpips_of_the_rendered_squares(model_type):
 
     size = model.query_size
     images, truth = (
-        torch.stack([patches.join(x, 16, 16, size) for x in each[0]]) for each in (predicted, batch.colours / 255)
+        torch.stack([join_patches(x, 16, 16, size) for x in each[0]]) for each in (predicted, batch.colours / 255)
     )
     lpips = load_lpips(VGG, torch.device("cpu"))(images, truth).mean()
     torch.testing.assert_close(losses["loss"], (images - truth).square().mean() + 0.5 * lpips)

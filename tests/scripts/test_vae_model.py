@@ -8,7 +8,7 @@ from torch.distributions import Normal, kl_divergence
 
 import train_vae as vae
 from common.core.config import CONFIGS, load_config
-from common.data.primitive_fitting import sample_nodes
+from common.data.fitting import sample_nodes
 from common.formats import primx
 from common.geometry.primitives import Primitives, node_positions
 from tests.jobs import ROOT, Job

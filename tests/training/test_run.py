@@ -13,9 +13,7 @@ import train_srt
 from common.core import ranks
 from common.core.errors import UserError
 from common.data.capture_sets import Captures
-from common.data.cloud_sets import Cloud, folder_clouds
-from common.data.photos import Photos
-from common.data.primitive_sets import folder_shapes
+from common.data.shapes import Shape, folder_clouds, folder_meshes
 from common.formats.nmr import read_nmr
 from common.formats.posed_photos import read_capture
 from common.training.log import Log
@@ -183,7 +181,7 @@ def test_other_lenses_of_captures_and_other_textures_of_meshes_are_other_data(tm
         captures = Captures([write_transforms(tmp_path / name, fl_x=focal)], 64, 0, is_training=True)
         write_obj(tmp_path / name)
         quadrants().rotate(turn).save(tmp_path / name / "skin.png")
-        splits = folder_shapes(str(tmp_path / name), str(tmp_path / "cache"), 4).values()
+        splits = folder_meshes(str(tmp_path / name), str(tmp_path / "cache"), 4).values()
         return captures.contents(), shape_contents([shape for split in splits for shape in split])
 
     for number, (first, same, other) in enumerate(
@@ -199,6 +197,6 @@ def test_a_run_remembers_files_that_have_left_its_training_set(tmp_path, capsys)
     for files in ("abc", "ab", "ab"):
         (run := job(tmp_path, files)).count_step(1, skipped=False)
         run.save()
-    a, b, c = (Cloud(name, name, "", None) for name in "abc")
+    a, b, c = (Shape(name, name, "", None) for name in "abc")
     warn_of_trained_shapes(torch.load(tmp_path / "model.pt"), [a, b], [c])
     assert "1 of the 1 held-out files were trained on" in capsys.readouterr().err

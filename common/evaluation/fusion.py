@@ -1,0 +1,180 @@
+"""Depth maps become one coloured mesh, through a truncated signed distance (Curless and Levoy 1996).
+
+The voxels are even in a warped space, in which they are about as large as the photos' pixels everywhere. Only those
+near some view's surface are visited. Points are local here, and [3, N].
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.core.errors import printable, require
+from common.core.loader import evenly_spaced
+from common.core.ranks import progress, say
+from common.formats.clouds import write_ply
+from common.formats.meshes import write_glb
+from common.geometry import camera_paths
+from common.geometry.cameras import Camera, poses_of
+from common.geometry.surfaces import without_specks
+from common.geometry.voxels import dilate, flat_index
+
+MOST_VIEWS = 100
+LONGEST_SIDE = 800  # pixels, of a depth map
+MOST_VOXELS = 400**3
+TRUNCATION = 4  # voxels
+LEAST_VIEWS = 2  # that must see a voxel
+SPECK = 0.01  # a part with under this share of the largest part's faces is a floater
+EMPTY = "the field has no surface that two views agree on; train it for longer, or check the poses"
+
+
+class Warp(Protocol):
+    """The caller's space."""
+
+    frame: Tensor  # [4, 4], float64: from the world to local coordinates, in which the scene's size is about 1
+    near: float  # the least local distance from a camera
+
+    def warp(self, x: Tensor) -> Tensor: ...
+
+    def unwarp(self, x: Tensor) -> Tensor: ...
+
+    def is_near_enough(self, x: Tensor) -> Tensor:
+        """Which local points belong in a mesh."""
+
+
+class DepthMap(NamedTuple):
+    camera: Camera
+    colour: Tensor  # [H, W, 3]
+    depth: Tensor  # [H, W]: along the camera's axis, in the world's units; 0 where there is nothing
+
+
+class Surface(NamedTuple):
+    vertices: np.ndarray  # [V, 3], in the world
+    faces: np.ndarray  # [F, 3]
+    colours: np.ndarray  # [V, 3], sRGB from 0 to 1
+
+
+def cameras_to_fuse(cameras: list[Camera]) -> list[Camera]:
+    """Some of the photos' cameras, as plain pinholes."""
+    cameras = list(compress(cameras, ~camera_paths.strays(poses_of(cameras))))
+    chosen = [cameras[number] for number in evenly_spaced(len(cameras), MOST_VIEWS)]
+    return [camera.without_distortion().reduced(max_side=LONGEST_SIDE) for camera in chosen]
+
+
+def _localised(view: DepthMap, frame: Tensor) -> DepthMap:
+    """In float32, which is precise enough there."""
+    matrix = frame.numpy()
+    scale = np.linalg.norm(matrix[0, :3]).item()
+    pose = matrix[:3, :3] @ view.camera.camera_to_world
+    pose = np.c_[pose[:, :3] / scale, pose[:, 3] + matrix[:3, 3]]
+    return DepthMap(view.camera._replace(camera_to_world=pose.astype(np.float32)), view.colour, view.depth * scale)
+
+
+class Volume(NamedTuple):
+    space: Warp
+    corner: Tensor  # [3, 1], warped
+    width: float
+    shape: list[int]
+
+    def to_local(self, places: Tensor) -> Tensor:
+        return self.space.unwarp(self.corner + self.width * places)
+
+    def to_places(self, points: Tensor) -> Tensor:
+        return (self.space.warp(points) - self.corner) / self.width
+
+
+def _surface_points(view: DepthMap, space: Warp) -> Tensor:
+    """Warped, and without those that are too far to be placed."""
+    rows, columns = view.depth.numpy().nonzero()
+    points = view.camera.to_world(view.camera.rays_at(rows, columns), view.depth.numpy()[rows, columns])
+    local = torch.from_numpy(points.T).float()
+    return space.warp(local[:, space.is_near_enough(local)])
+
+
+def _voxels_near(points: Tensor, space: Warp, width: float) -> tuple[Volume, Tensor]:
+    """A volume around warped points, and which of its voxels lie near one."""
+    low, high = points.aminmax(dim=1)
+    width = max(width, ((high - low).prod().item() / MOST_VOXELS) ** (1 / 3))
+    shape = (((high - low) / width).long() + 8).tolist()
+    volume = Volume(space, low[:, None] - 3 * width, width, shape)
+    is_near = torch.zeros(shape, dtype=torch.uint8)
+    is_near.view(-1)[flat_index(((points - volume.corner) / width).round().long(), shape)] = 1
+    return volume, dilate(dilate(is_near))
+
+
+def _sightings(places: Tensor, volume: Volume, maps: Sequence[DepthMap]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """For each view: the numbers of the places that it shows, their pixels, and the voxels from them to its surface."""
+    points = volume.to_local(places)
+    for camera, _, depth in progress(maps, "fusing"):
+        shown, positions, z = map(torch.from_numpy, camera.project(points.T.numpy()))
+        is_in_range = z > volume.space.near / 2
+        shown, z = shown[is_in_range], z[is_in_range]
+        rows, columns = positions[:, is_in_range].long()
+        pixels = rows * camera.size[1] + columns
+
+        ratio = depth.flatten()[pixels] / z
+        origin = torch.from_numpy(camera.camera_to_world[:, 3:])
+        on_surface = volume.to_places(origin + (points[:, shown] - origin) * ratio)
+        ahead = (on_surface - places[:, shown]).square().sum(0).sqrt() * (ratio - 1).sign()
+        yield shown, pixels, torch.where(ratio > 0, ahead, math.inf)
+
+
+def _zero_crossing(volume: Volume, is_near: Tensor, maps: Sequence[DepthMap]) -> tuple[Tensor, np.ndarray]:
+    """Vertices [3, V], in voxels, and faces."""
+    from skimage.measure import marching_cubes
+
+    places = is_near.nonzero().T
+    totals, counts = torch.zeros(2, places.shape[1])
+    for shown, _, ahead in _sightings(places.float(), volume, maps):
+        is_visible = ahead > -TRUNCATION
+        totals[shown] += ahead.clamp(-TRUNCATION, TRUNCATION) * is_visible
+        counts[shown] += is_visible
+
+    distances = torch.ones(volume.shape)
+    distances[tuple(places)] = totals / counts.clamp(min=1)
+    is_known = torch.zeros(volume.shape, dtype=torch.bool)
+    is_known[tuple(places)] = counts >= LEAST_VIEWS
+    for axis in range(3):  # scikit-image marches the cube whose last corner is in the mask
+        is_known &= is_known.roll(1, axis)
+    require((is_known & (distances < 0)).any() and (is_known & (distances > 0)).any(), EMPTY)
+    vertices, faces, _, _ = marching_cubes(distances.numpy(), 0, mask=is_known.numpy(), allow_degenerate=False)
+    return torch.from_numpy(vertices.T.copy()), faces
+
+
+def _colours(places: Tensor, volume: Volume, maps: Sequence[DepthMap]) -> Tensor:
+    """Means [V, 3] over the views whose surface is there."""
+    totals = torch.zeros(places.shape[1], 4)
+    for (_, colour, _), (shown, pixels, ahead) in zip(maps, _sightings(places, volume, maps), strict=True):
+        weight = 1 / (1 + ahead**4)
+        totals[shown] += weight[:, None] * F.pad(colour.flatten(0, 1)[pixels], (0, 1), value=1)
+    return totals[:, :3] / totals[:, 3:].clamp(min=1e-20)
+
+
+def fuse(maps: Sequence[DepthMap], space: Warp, width: float, max_faces: int) -> Surface:
+    """Voxels are `width` wide in the warped space, or as much wider as keeps to `max_faces`. All is on the CPU."""
+    maps = [_localised(view, space.frame) for view in maps]
+    points = torch.cat([_surface_points(view, space) for view in maps], 1)
+    require(points.numel(), EMPTY)
+    while True:
+        volume, is_near = _voxels_near(points, space, width)
+        places, faces = _zero_crossing(volume, is_near, maps)
+        kept, faces = without_specks(places.shape[1], faces, SPECK)
+        if len(faces) <= max_faces:
+            break
+        width = 1.02 * volume.width * math.sqrt(len(faces) / max_faces)
+    places = places[:, kept]
+    to_world = space.frame.inverse()[:3]
+    vertices = to_world[:, :3] @ volume.to_local(places).double() + to_world[:, 3:]
+    return Surface(vertices.T.numpy(), faces, _colours(places, volume, maps).numpy())
+
+
+def write_surface(folder: Path, surface: Surface) -> None:
+    write_glb(folder / "mesh.glb", surface.vertices, surface.faces, surface.colours)
+    write_ply(folder / "points.ply", surface.vertices, surface.colours, double=True)
+    say(f"wrote mesh.glb, of {len(surface.faces):,} triangles, and points.ply to {printable(str(folder))}")

@@ -1,0 +1,81 @@
+"""A video's cameras, along a path among the photos or from a file, and its MP4 file."""
+
+from collections.abc import Iterable
+from fractions import Fraction
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from common.core.errors import require
+from common.core.files import file_name, writing_atomically
+from common.core.ranks import warn
+from common.evaluation.pictures import to_pillow
+from common.formats.transforms_json import out_of_viewer, read_path
+from common.geometry import camera_paths
+from common.geometry.cameras import Camera, poses_of
+
+FRAMES_A_SECOND = 30
+LONGEST_SIDE = 8192  # pixels; players stop there
+
+
+class Video(NamedTuple):
+    name: str  # of its file
+    cameras: list[Camera]
+    frames_a_second: float
+
+
+def _with_size(camera: Camera, size: tuple[int, int]) -> Camera:
+    """The same view from top to bottom, with more or less at the sides."""
+    height, width = size
+    zoom = height / camera.size[0]
+    fx, fy, cx, cy = zoom * camera.pinhole
+    full_width = zoom * camera.size[1]
+    pinhole = np.array([fx, fy, cx + (width - full_width) / 2, cy])
+    distortion = camera.distortion * (0.99 * width < full_width)  # it does not hold beyond the photo's corners
+    return Camera(camera.camera_to_world, size, pinhole, distortion)
+
+
+def _video(stem: str, cameras: list[Camera], size: tuple[int, int] | None, rate: float | None = None) -> Video:
+    height, width = size or cameras[0].size
+    require(max(height, width) <= LONGEST_SIDE, f"a video may be {LONGEST_SIDE} pixels a side; set data.film_size")
+    name = f"{stem}_{len(cameras)}_frames_{width}x{height}.mp4"
+    return Video(name, [_with_size(camera, (height, width)) for camera in cameras], rate or FRAMES_A_SECOND)
+
+
+def video_among(cameras: list[Camera], depth: float, frames: int, size: tuple[int, int] | None = None) -> Video:
+    """With the first camera's lens, and its size unless one is given. `depth` is about the subject's."""
+    lens = cameras[0].without_distortion()
+    path = camera_paths.video_path(poses_of(cameras), depth, frames)
+    return _video("film", [lens._replace(camera_to_world=pose) for pose in path], size)
+
+
+def video_from_file(file: Path, stored: list[Camera], size: tuple[int, int] | None, is_in_viewer: bool) -> Video:
+    """`stored` are the cameras of all the capture's photos, at the size of their files."""
+    cameras, rate = read_path(file, stored[0].size)
+    poses, photo_poses = poses_of(cameras), poses_of(stored)
+    moved = out_of_viewer(poses, photo_poses)
+    spread = float(np.ptp(photo_poses[:, :, 3], axis=0).max())
+    gap, gap_if_moved = (camera_paths.nearest_gaps(path, photo_poses, spread).mean() for path in (poses, moved))
+    if is_in_viewer:
+        cameras = [camera._replace(camera_to_world=pose) for camera, pose in zip(cameras, moved, strict=True)]
+    elif 2 * gap_if_moved < gap:
+        warn(f"{file} fits the photos better in the frame of nerfstudio's viewer; for that, add data.path_frame=viewer")
+    return _video(file_name(file.stem), cameras, size, rate)
+
+
+def save_video(path: Path, frames: Iterable[Tensor], size: tuple[int, int], rate: float = FRAMES_A_SECOND) -> None:
+    """H.264 as every player takes it. Frames are [H, W, 3], of that `size`. An odd side repeats its last pixels."""
+    import av
+
+    height, width = size
+    with writing_atomically(path) as file, av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("libx264", rate=Fraction(rate).limit_denominator(1001), options={"crf": "17"})
+        stream.height = height + height % 2
+        stream.width = width + width % 2
+        stream.pix_fmt = "yuv420p"
+        for frame in frames:
+            pixels = np.pad(np.asarray(to_pillow(frame)), ((0, height % 2), (0, width % 2), (0, 0)), "edge")
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        container.mux(stream.encode())

@@ -1,0 +1,1358 @@
+"""Train a cascade of plane sweeps: novel views of any posed capture, from its nearest photos, with no fitting.
+
+    torchrun train_cascade.py configs/cascade_cpu.yaml CAPTURES                           train on photos with poses
+    python train_cascade.py configs/cascade_cpu.yaml CAPTURE --checkpoint FILE --render   a video of one it never saw
+    python train_cascade.py CONFIG CAPTURES --eval-only --lpips
+
+It sweeps planes through the target's frustum (Xu et al. 2024, "MuRF"), looks again where the surface probably is (Lin
+et al. 2022, "ENeRF"), and blends the inputs' colours there (Hedman et al. 2018, "Deep Blending"). Unlike those, it
+compares the photos' own colours, and learns no image features. It is convolutional, so it trains on crops and renders
+any size. A disparity is an inverse depth.
+
+Shapes: B crops, V inputs of H x W pixels, h x w pixels of a target's window, D planes, K candidate depths, C channels.
+"""
+
+import argparse
+import itertools
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import combinations, pairwise
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from PIL.Image import Image
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils.data import default_collate
+
+from common.core import migrations, ranks
+from common.core.checkpoint import load_state, load_weights, read_checkpoint
+from common.core.config import (
+    CONFIGS,
+    Count,
+    Fraction,
+    Free,
+    Positive,
+    Unscored,
+    Weight,
+    Whole,
+    convert,
+    describe_config,
+    list_keys,
+    load_config,
+    split_overrides,
+)
+from common.core.device import constant, spare_cores, tune_cpu
+from common.core.errors import printable, reading, require, run_main
+from common.core.files import file_name
+from common.core.loader import (
+    Allowance,
+    item_at,
+    micro_batches,
+    prefetch,
+    random_for,
+    read_or_replace,
+    seed_from,
+    take,
+    to_device,
+    until_stopped,
+)
+from common.core.ranks import progress
+from common.data.capture_sets import Captures, find_captures
+from common.data.posed_capture import PosedCapture, Shot
+from common.evaluation import metrics, pictures, videos
+from common.evaluation.metrics import VGG, load_lpips
+from common.evaluation.scorecard import Evaluation, Scorecard, keep
+from common.evaluation.videos import save_video
+from common.geometry.cameras import Camera
+from common.geometry.warping import View, normalised, pad_to, warp
+from common.nn.optimizers import Muon
+from common.training import speed
+from common.training.log import Log, describe_model, format_scores, json_row
+from common.training.provenance import fingerprint_held_out
+from common.training.run import Run, feed, run_folder
+
+STRIDE = 16  # pixels between the coarsest features; windows start and end at multiples of this
+REACH = 176  # no pixel of the output depends on rays farther away than this
+
+# ---- Config ----------------------------------------------------------------------------------------------------------
+
+
+@dataclass
+class DataConfig:
+    dataset: Literal["captures"] = "captures"
+    path: Free[str | None] = None  # a capture, or a folder of them; DATAPATH overrides it
+    colmap_path: Free[str | None] = None  # the sparse model, if a capture holds several; relative to it
+    num_input_views: Free[Count] = 4  # the nearest photos, from which a view is made
+    max_side: Free[Count] = 512  # larger photos are reduced to this
+    hold_out_every: Free[Whole] = 8  # these photos, from the first by name, are targets and never inputs
+    eval_border: Free[Fraction] = 0.0  # this share of the height and width, on every side, is not scored
+    crop_size: Unscored[Count] = 64  # side of a training target
+    occluders: Unscored[Fraction] = 0.3  # the share of training crops that get cut-outs placed before them
+    film_frames: Unscored[Whole] = 120  # of --render's video, at 30 a second; 0 leaves it out
+
+
+@dataclass
+class ModelArgs:
+    channels: Count = 16  # of the networks' finest levels
+    planes: Free[Count] = 40  # disparities of the first sweep
+    candidates: Count = 6  # disparities of the second sweep, which each pixel has for itself
+
+
+@dataclass
+class ModelConfig:
+    args: ModelArgs = field(default_factory=ModelArgs)
+
+
+@dataclass
+class TrainingConfig:
+    batch_size: Count = 4  # crops, over all ranks
+    micro_batch_size: Count | None = None  # crops in one forward pass of one rank; gradients are accumulated
+    max_it: Count = 5800  # updates in all
+    lr: Positive = 3e-3  # the peak rate
+    lr_warmup: Whole = 20  # updates over which the rate rises from 0
+    decay_it: Count = 5800  # the rate then falls by the factor decay_rate in every so many updates
+    decay_rate: Positive = 0.03
+    noadamW: bool = False  # Adam without weight decay
+    muon: bool = True  # Muon for the hidden layers' matrices
+    perceptual_weight: Weight = 0.0  # of LPIPS in the loss
+    vgg: str = VGG  # for that and for --lpips: a name on the Hugging Face hub, or a folder with its model.safetensors
+    grad_clip: Weight = 1.0  # largest gradient norm; 0 turns it off
+    mixed_prec: bool = True  # bf16 on a GPU, or fp16 if it lacks that; nothing on a CPU
+    compile: bool = False  # torch.compile the model for training
+    num_workers: Whole = field(default_factory=spare_cores)  # loader processes of each rank
+    max_bad_records: Whole = 1000  # captures with faults that one job may skip; others stand in for them
+    print_every: Whole = 100  # updates between log lines; for this and the next four, 0 means not periodically
+    validate_every: Whole = 10_000
+    visualize_every: Whole = 10_000
+    checkpoint_every: Whole = 1000  # model.pt
+    backup_every: Whole = 25_000  # model_<it>.pt
+    keep_backups: Whole = 0  # 0 keeps all
+    speed_test_steps: Count = 100  # that --speed_test times
+    model_selection_metric: Literal["psnr", "mse", "ssim", "lpips"] = "psnr"  # the score that selects model_best.pt
+    model_selection_mode: Literal["maximize", "minimize"] = "maximize"
+
+
+@dataclass
+class Config:
+    seed: Whole = 0  # of the weights, the data's order and all noise
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    training: TrainingConfig = field(default_factory=TrainingConfig)
+
+    def __post_init__(self) -> None:
+        data = self.data
+        training = self.training
+        require(data.num_input_views >= 2, "data.num_input_views must be at least 2, for inputs to be compared")
+        require(data.crop_size % STRIDE == 0, f"data.crop_size must be a multiple of {STRIDE}")
+        require(data.hold_out_every != 1, "data.hold_out_every=1 would leave no photo as an input")
+        require(data.eval_border < 0.5, "data.eval_border must be below 0.5")
+        require(self.model.args.planes >= 2, "model.args.planes must be at least 2")
+        require(training.decay_rate <= 1, "training.decay_rate must be at most 1")
+        mode = "minimize" if training.model_selection_metric in ("mse", "lpips") else "maximize"
+        require(training.model_selection_mode == mode, f"training.model_selection_mode must be {mode} for this metric")
+
+
+# ---- Data: a window of a target, with the parts of its inputs that it can see ----------------------------------------
+
+
+class Frustum(NamedTuple):
+    """The frame is the target camera's, and the nearest depth is 1, so disparities run from `far` to 1."""
+
+    images: Tensor  # [B, V, H, W, 4] uint8: pinhole views, with 255 in the last channel where they may be used
+    projections: Tensor  # [B, V, 3, 4]: to their pixels
+    positions: Tensor  # [B, V, 3]: of their cameras
+    presence: Tensor  # [B, V]: an input with 0 has no effect
+    rays: Tensor  # [B, 2, h, w]: where each target pixel's ray crosses z = 1
+    focal: Tensor  # [B]: the target's, in pixels
+    far: Tensor  # [B]
+
+
+class Crops(NamedTuple):
+    frustum: Frustum
+    truth: Tensor  # [B, h, w, 4] uint8, with 0 in the last channel where the photo is masked
+
+
+def cut_frustum(capture: PosedCapture, shot: Shot, rows: range, columns: range) -> Frustum:
+    """The frustum of some of a shot's pixels. It has no B yet."""
+    target = shot.camera
+    far, near = shot.disparities
+    height, width = target.size
+    inside = np.minimum(rows, height - 1)[:, None], np.minimum(columns, width - 1)  # past the image, rays repeat
+    rays = _floats(target.rays_at(*inside))
+    views = [_seen_part(capture.pinhole(number), target, rays, shot.disparities) for number in shot.inputs]
+    canvas = np.max([view.camera.size for view in views], 0)
+    canvas += canvas % 2
+    return Frustum(
+        images=torch.from_numpy(np.stack([pad_to(view.image, canvas) for view in views])),
+        projections=_floats([view.camera.projection_from(target, unit=1 / near) for view in views]),
+        positions=_floats(target.from_world(capture.poses[shot.inputs, :, 3]) * near),
+        presence=_floats(shot.presence),
+        rays=rays,
+        focal=_floats(target.pinhole[:2].mean()),
+        far=_floats(far / near),
+    )
+
+
+def _floats(values: object) -> Tensor:
+    return torch.from_numpy(np.array(values, np.float32))
+
+
+def _seen_part(pinhole: View, target: Camera, rays: Tensor, disparities: np.ndarray) -> View:
+    """The part of a pinhole view that the target's rays [2, h, w] meet between two disparities."""
+    camera = pinhole.camera
+    left, top = rays.amin((1, 2)).tolist()
+    right, bottom = rays.amax((1, 2)).tolist()
+    corners = np.array([[x, y, 1, d] for x in (left, right) for y in (top, bottom) for d in disparities])
+    x, y, z = camera.projection_from(target, unit=1) @ corners.T
+    if z.min() <= 0:  # part of the frustum lies behind this camera
+        return pinhole
+    pixels = np.stack([y / z, x / z], 1)
+    size = np.array(camera.size)
+    # The margin is for interpolation, and even corners keep the 2x2 blocks of a halved image.
+    first = np.clip(pixels.min(0) - 4, 0, size - 4).astype(int) // 2 * 2
+    last = np.clip(pixels.max(0) + 6, first + 4, size + 1).astype(int) // 2 * 2
+    image = pinhole.image[first[0] : last[0], first[1] : last[1]]
+    return View(camera._replace(size=image.shape[:2], pinhole=camera.pinhole - np.r_[0, 0, first[::-1]]), image)
+
+
+def stack_frustums(frustums: list[Frustum]) -> Frustum:
+    """A batch, with all images padded to the largest."""
+    canvas = np.max([frustum.images.shape[1:3] for frustum in frustums], 0)
+    padded = [frustum._replace(images=torch.from_numpy(pad_to(frustum.images.numpy(), canvas))) for frustum in frustums]
+    return default_collate(padded)
+
+
+# ---- Data: augmentation ----------------------------------------------------------------------------------------------
+
+
+def _outline(side: int, rng: np.random.Generator) -> Tensor:
+    """The opacity [1, side, side] of blobs or of thin lines: the high parts or the zeros of smooth noise."""
+    knots = int(rng.integers(5, 16))
+    octaves = [torch.from_numpy(rng.standard_normal((1, 1, n * knots, n * knots), np.float32)) / n for n in (1, 3)]
+    coarse, fine = (F.interpolate(octave, (side, side), mode="bicubic")[0] for octave in octaves)
+    noise = coarse + fine
+    pixels_a_unit = side / knots / 1.5  # about the inverse of the noise's slope
+    if rng.random() < 0.6:
+        inside = (noise - rng.uniform(0.3, 1.2)) * pixels_a_unit
+    else:
+        inside = rng.uniform(1, 4) - abs(noise) * pixels_a_unit
+    return (0.8 * inside + 0.5).clamp(0, 1)
+
+
+def _painted(images: Tensor, cut_out: Tensor, places: Tensor) -> Tensor:
+    """Images [N, H, W, 4] under the cut-out [4, side, side], which spans `places` [N, H, W, 2] from -1 to 1."""
+    layer = F.grid_sample(cut_out.expand(len(images), -1, -1, -1), places, "bilinear", "reflection", False)
+    colour, opacity = layer.movedim(1, -1).split([3, 1], -1)
+    return torch.cat([torch.lerp(images[..., :3].float(), colour, opacity).round().byte(), images[..., 3:]], -1)
+
+
+def add_occluder(
+    frustum: Frustum, truth: Tensor, photo: np.ndarray, place: float, rng: np.random.Generator
+) -> tuple[Frustum, Tensor]:
+    """A frustum without B, and its truth [h, w, 4], behind a slanted cut-out from `photo`.
+
+    Few captures have much foliage or railing. `place` is its disparity, from 0 (far) to 1 (near).
+    """
+    span = 3 * len(truth)  # target pixels, before the pattern repeats
+    side = min(span, *photo.shape[:2])
+    top, left = (rng.integers(length - side + 1) for length in photo.shape[:2])
+    texture = torch.from_numpy(photo[top : top + side, left : left + side, :3]).movedim(-1, 0)
+    cut_out = torch.cat([texture, _outline(side, rng)])
+
+    middle = frustum.rays.mean((1, 2))
+    scale = 2 * frustum.focal / span
+    slant = torch.from_numpy(rng.normal(0, 0.05, 2)).float() * (1 - frustum.far) * scale
+    disparity = frustum.far + (1 - frustum.far) * place
+    plane = torch.cat([slant, (disparity - slant @ middle)[None]])  # a ray (x, y, 1) meets it at disparity plane . ray
+    to_inputs = frustum.projections[..., :3] + frustum.projections[..., 3:] * plane
+    to_target, singular = torch.linalg.inv_ex(to_inputs)
+    if singular.any():  # an input stands in the plane
+        return frustum, truth
+
+    rows, columns = torch.from_numpy(np.indices(frustum.images.shape[1:3], np.float32)) + 0.5
+    rays = torch.stack([columns, rows, torch.ones_like(rows)], -1) @ to_target.mT[:, None]  # [V, H, W, 3]
+    images = _painted(frustum.images, cut_out, (rays[..., :2] / rays[..., 2:].clamp(min=1e-3) - middle) * scale)
+    truth = _painted(truth[None], cut_out, (frustum.rays.movedim(0, -1)[None] - middle) * scale)[0]
+    return frustum._replace(images=images), truth
+
+
+def augment(crop: Crops, rng: np.random.Generator) -> Crops:
+    """Shuffle the colour channels, and mirror the target in any of the eight ways that keep a square."""
+    frustum, truth = crop
+    rays = frustum.rays
+    mirror = torch.eye(4)  # of the target's frame
+    for axis in (0, 1):  # x, then y
+        if rng.random() < 0.5:
+            rays = rays.flip(2 - axis)
+            truth = truth.flip(1 - axis)
+            mirror[axis] *= -1
+    if rng.random() < 0.5:
+        rays = rays.mT
+        truth = truth.transpose(0, 1)
+        mirror = mirror[[1, 0, 2, 3]]
+    channels = [*rng.permutation(3).tolist(), 3]
+    frustum = frustum._replace(
+        images=frustum.images[..., channels],
+        projections=frustum.projections @ mirror.T,
+        positions=frustum.positions @ mirror[:3, :3].T,
+        rays=torch.einsum("ij,jhw->ihw", mirror[:2, :2], rays),
+    )
+    return Crops(frustum, truth[..., channels])
+
+
+# ---- Data: batches ---------------------------------------------------------------------------------------------------
+
+
+CROPS_AN_EPOCH = 8  # of each capture. They are drawn close together, so that a large set opens few captures at once.
+
+
+def open_captures(data: DataConfig, split: str, needed: bool = True, take_all: bool = False) -> Captures:
+    """One split, which may be empty unless it is `needed`. With `take_all`, a flat folder of captures is not split."""
+    folders, is_one_capture = find_captures(data.path, split, take_all)
+    hold_out_every = data.hold_out_every
+    if split == "train" and not is_one_capture:  # other captures serve for validation
+        hold_out_every = 0
+    elif split != "train" and not hold_out_every and not needed:
+        folders = []
+    require(folders or not needed, f"{data.path} has no {split} captures")
+    return Captures(folders, data.max_side, hold_out_every, data.colmap_path, is_one_capture, split == "train")
+
+
+def sample_crop(capture: PosedCapture, data: DataConfig, rng: np.random.Generator) -> Crops:
+    """A random square of a random photo, with some of its nearest others as inputs. The result has no B yet."""
+    number = rng.choice(capture.pool)
+    camera, photo = capture.view(number)
+    others = capture.by_nearness(camera)
+    others = others[others != number]
+    count = data.num_input_views
+    inputs = rng.permutation(others[: count + rng.integers(3)])[:count]  # now and then not quite the nearest
+    presence = (np.arange(count) < len(inputs)).astype(float)  # if photos run short, repeats get presence 0
+    if len(inputs) > 2 and rng.random() < 0.1:  # an input that is fading in or out, as in a film
+        presence[0] = rng.random()
+    shot = Shot(camera, np.resize(inputs, count), presence, capture.disparities(camera, np.array([number])))
+
+    size = data.crop_size
+    last = np.maximum(np.array(camera.size) - size, 0)
+    corner = rng.integers(-size // 4, last + size // 4 + 1)  # borders are hard, so aim past them,
+    top, left = corner.clip(0, last)  # and crops land on them often
+    frustum = cut_frustum(capture, shot, range(top, top + size), range(left, left + size))
+    square = photo[top : top + size, left : left + size]
+    missing = size - np.array(square.shape[:2])  # of a tiny photo; zeros count as masked
+    truth = torch.from_numpy(np.pad(square, ((0, missing[0]), (0, missing[1]), (0, 0))))
+    if rng.random() < data.occluders:
+        for place in np.sort(rng.uniform(0.5, 1, rng.integers(1, 3))):  # one or two, in the nearer half of the range
+            texture = capture.view(rng.choice(inputs)).image
+            frustum, truth = add_occluder(frustum, truth, texture, place, rng)
+    return augment(Crops(frustum, truth), rng)
+
+
+def make_batch(captures: Captures, config: Config, slots: range, it: int) -> Crops:
+    """One rank's part of batch `it`. Each crop depends only on the seed and its place in the stream."""
+
+    def read(index: int, rng: np.random.Generator) -> Crops:
+        crop = sample_crop(captures.open(index), config.data, rng)
+        captures.check_poses(index)  # which only warns
+        return crop
+
+    crops = []
+    for slot in slots:
+        position = it * config.training.batch_size + slot
+        rng = random_for(config.seed, "train", position)
+        rng.integers(len(captures), size=200)  # a stored run's crops come after these numbers
+        index = item_at(position, config.seed, (CROPS_AN_EPOCH,) * len(captures)) // CROPS_AN_EPOCH
+        crops.append(read_or_replace(partial(read, rng=rng), index, len(captures)))
+    return Crops(stack_frustums([crop.frustum for crop in crops]), torch.stack([crop.truth for crop in crops]))
+
+
+# ---- Model: how views are compared -----------------------------------------------------------------------------------
+
+# These are fixed features, from which the networks find surfaces: how well the warped inputs agree, and what hides
+# them. All are weighted means over inputs or pairs of them, so the inputs' order and number are free, and one of weight
+# 0 has no effect. A cell is 2x2 of a sweep's pixels.
+
+NOISE = 2e-4  # the squared colour distance below which photos cannot be told apart
+STEPS_ASIDE = (2, 4, 6, 9, 13, 18, 24, 32)  # pixels, at which occluders are looked for
+COST = 2  # the feature that is the first weighting's usual cost, free of exposure
+INPUT_FEATURES = 9  # that `describe_inputs` gives
+
+
+def halve(x: Tensor) -> Tensor:
+    """Means of the 2x2 cells of [..., h, w]. On a CPU this is several times as fast as avg_pool2d."""
+    x = x[..., ::2, :] + x[..., 1::2, :]
+    return (x[..., ::2] + x[..., 1::2]) / 4
+
+
+def double(x: Tensor) -> Tensor:
+    """Each value of [..., h, w], repeated over a cell."""
+    return x.repeat_interleave(2, -1).repeat_interleave(2, -2)
+
+
+def blur(x: Tensor) -> Tensor:
+    """Means of the 3x3 windows of [..., h, w]."""
+    padded = F.pad(x.flatten(0, -3), (1, 1, 1, 1), mode="replicate")
+    rows = padded[:, :-2] + padded[:, 1:-1] + padded[:, 2:]
+    return ((rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]) / 9).view(x.shape)
+
+
+def log_scale(squares: Tensor) -> Tensor:
+    """Squared colour distances on a scale of about -2 to 2."""
+    return 0.4 * (squares + NOISE / 2).log() + 2
+
+
+def _by_cell(x: Tensor) -> Tensor:
+    """[B, D, h, w] as [B, 4, D, h / 2, w / 2]."""
+    return F.pixel_unshuffle(x[:, :, None], 2).transpose(1, 2)
+
+
+@constant
+def ramp(count: int, first: float, last: float, device: torch.device) -> Tensor:
+    return torch.linspace(first, last, count, device=device)
+
+
+def weightings(positions: Tensor, presence: Tensor) -> tuple[Tensor, Tensor]:
+    """Weights [B, V, 1, 1, 1] that add up to 1: even ones, and ones that fall with the square of the distance."""
+    distances = positions.norm(dim=-1)
+    usual = (distances * presence).sum(1, keepdim=True) / presence.sum(1, keepdim=True)
+    closeness = presence / (distances / (usual + 1e-12) + 0.1) ** 2
+    evenly, by_closeness = (F.normalize(x, p=1, dim=1)[..., None, None, None] for x in (presence, closeness))
+    return evenly, by_closeness
+
+
+class Sweep(NamedTuple):
+    colours: Tensor  # [B, V, 3, D, h, w]
+    seen: Tensor  # [B, V, D, h, w]: 0 outside an input, or where it is masked
+    costs: Tensor  # [B, pairs of inputs, 3, D, h / 2, w / 2]
+
+
+def _pairs(count: int) -> list[tuple[int, int]]:
+    return list(combinations(range(count), 2))
+
+
+@torch.no_grad()
+def sweep(images: Tensor, projections: Tensor, rays: Tensor, disparities: Tensor) -> Sweep:
+    """Warp the inputs, and find each pair's squared distance: in a cell, in 3x3 cells, and there about its mean.
+
+    The last ignores a difference in exposure.
+    """
+    warped = warp(images, projections, rays, disparities)
+    colours = warped[:, :, :3]
+    pairs = _pairs(colours.shape[1])
+    smooth = blur(halve(colours))
+    in_cell = torch.stack([halve((colours[:, i] - colours[:, j]).square_().sum(1)) for i, j in pairs], 1)
+    offset = torch.stack([(smooth[:, i] - smooth[:, j]).square_().sum(1) for i, j in pairs], 1)
+    in_window = blur(in_cell)
+    costs = torch.stack([in_cell, in_window, (in_window - offset).relu_()], 2).add_(NOISE)
+    return Sweep(colours, warped[:, :, 3], costs)
+
+
+def _summaries(logarithms: Tensor, inverse_squares: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The usual cost along axis 1, and nearly the least, which an occluded input does not spoil. Both are log-scaled.
+
+    A cost of exp(-4) joins in with a weight of 1e-4, so that what no two inputs see gets a middling one.
+    """
+    total = weights.sum(1) + 1e-4
+    usual = ((weights * logarithms).sum(1) - 4 * 1e-4) / total
+    least = -(((weights * inverse_squares).sum(1) + 0.3) / total).log() / 2  # 0.3 is 1e-4 / exp(-4)^2
+    return 0.4 * usual + 2, 0.4 * least + 2
+
+
+def coverage(shares: Tensor) -> Tensor:
+    """1 where inputs with a quarter of the weight see a point, and 0 where none does. `shares` is [B, V, ...]."""
+    return (4 * shares.sum(1)).clamp(max=1)
+
+
+def feature_count(weightings: int) -> int:
+    """How many features `describe` gives.
+
+    For each weighting: three usual costs, three least, and the weights of the inputs and pairs that see a point.
+    Then the mean colour (3), each pixel's variance (4) and detail (4), the texture and the coverage.
+    """
+    return 8 * weightings + 13
+
+
+@torch.no_grad()
+def describe(swept: Sweep, weightings: list[Tensor]) -> Tensor:
+    """Features [B, C, D, h / 2, w / 2], under weightings of the inputs that broadcast to [B, V, D, h / 2, w / 2]."""
+    colours, seen, costs = swept
+    pairs = _pairs(colours.shape[1])
+    logarithms = costs.log()
+    inverse_squares = costs.reciprocal().square_()
+    cell_seen = halve(seen)
+    features: list[Tensor] = []
+    for weighting in weightings:
+        weights = cell_seen * weighting
+        pair_weights = torch.stack([weights[:, i] * weights[:, j] for i, j in pairs], 1)[:, :, None]
+        features += _summaries(logarithms, inverse_squares, pair_weights)
+        features += [weights.sum(1, keepdim=True), (pair_weights.sum(1) + 1e-4).sqrt()]
+
+    last = weightings[-1]
+    shares = ((seen + 1e-3) * (double(last) if last.shape[-1] > 1 else last))[:, :, None]
+    shares = shares / shares.sum(1, keepdim=True)
+    mean = (shares * colours).sum(1)  # [B, 3, D, h, w]: the picture, were the surface at this disparity
+    variance = (shares * (colours - mean[:, None]).square_()).sum((1, 2))
+    grey = mean.mean(1)
+    local_grey = blur(halve(grey))
+    texture = (blur(halve(grey**2)) - local_grey**2).relu()
+    features += [
+        3 * halve(mean) - 1.5,
+        _by_cell(log_scale(variance)),
+        8 * (_by_cell(grey) - local_grey[:, None]),
+        log_scale(texture)[:, None],
+        coverage(cell_seen * weightings[0])[:, None],
+    ]
+    return torch.cat(features, 1)
+
+
+@torch.no_grad()
+def describe_inputs(swept: Sweep, shares: Tensor) -> list[Tensor]:
+    """Features [B, V, D, h / 2, w / 2] of how each input fits the others, who count by `shares` of that shape."""
+    colours, seen, costs = swept
+    count = colours.shape[1]
+    pairs = _pairs(count)
+    rows = []
+    for view in range(count):
+        own = [(number, i + j - view) for number, (i, j) in enumerate(pairs) if view in (i, j)]
+        in_window = torch.stack([costs[:, number, 1] for number, _ in own], 1)
+        weights = torch.stack([shares[:, other] for _, other in own], 1)
+        rows.append(torch.stack(_summaries(in_window.log(), in_window.reciprocal().square_(), weights)))
+    usual, least = torch.stack(rows, 2)
+    deviation = colours - (double(shares)[:, :, None] * colours).sum(1, keepdim=True)
+    tint = (6 * halve(deviation)).unbind(2)
+    distance = halve(deviation.square_().sum(2))
+    return [usual, least, log_scale(distance), log_scale(blur(distance)), halve(seen), 2 * shares, *tint]
+
+
+@torch.no_grad()
+def quantiles(probabilities: Tensor, count: int) -> Tensor:
+    """Places [B, count, h, w], from 0 to 1 along D, that share probabilities [B, D, h, w] evenly."""
+    bins = probabilities.shape[1]
+    probabilities = probabilities.movedim(1, -1).contiguous()
+    cumulative = probabilities.cumsum(-1)
+    levels = ramp(count, 0.5 / count, 1 - 0.5 / count, probabilities.device).expand(*cumulative.shape[:-1], count)
+    index = torch.searchsorted(cumulative, levels.contiguous()).clamp(max=bins - 1)
+    short_of_end = (cumulative.gather(-1, index) - levels) / probabilities.gather(-1, index)
+    places = (index + 0.5 - short_of_end) / (bins - 1)  # a bin's middle is at a whole number
+    return places.clamp(0, 1).movedim(-1, 1)
+
+
+def interpolate(values: Tensor, places: Tensor) -> Tensor:
+    """Values [B, D, h, w] at places [B, K, h, w], from 0 to 1 along D."""
+    last = values.shape[1] - 1
+    before = (places * last).long().clamp(max=last - 1)
+    return torch.lerp(values.gather(1, before), values.gather(1, before + 1), places * last - before)
+
+
+def parallax(disparity: Tensor, rays: Tensor, positions: Tensor, focal: Tensor) -> Tensor:
+    """Which way and how fast [B, V, 2, h, w] the line from a surface to each input crosses the target's image.
+
+    The unit is pixels for each unit of disparity gained. `disparity` [B, 1, h, w] is the surface's.
+    """
+    sideways, ahead = positions[..., None, None].split([2, 1], 2)
+    depth_ratio = (1 - ahead * disparity[:, None]).clamp(min=0.2)  # the input's over the target's
+    return focal.view(-1, 1, 1, 1, 1) * (sideways - ahead * rays[:, None]) / depth_ratio
+
+
+@torch.no_grad()
+def visibility(surface: Tensor, candidates: Tensor, motion: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether each input sees points at disparities [B, D, h, w], given a surface [B, 1, h, w] and its `parallax`.
+
+    All are given by cells. Both answers are [B, V, D, h, w], from 0 (hidden) to 1: the first takes the surface for a
+    solid's front, as horizon mapping does (Max 1988), and the second for a thin sheet that a line may pass behind.
+    """
+    height, width = surface.shape[2:]
+    speed = motion.norm(dim=2, keepdim=True) + 1e-6
+    across, down = (motion / speed).split(1, 2)  # [B, V, 1, h, w]
+    columns = ramp(width, 1 / width - 1, 1 - 1 / width, surface.device)
+    rows = ramp(height, 1 / height - 1, 1 - 1 / height, surface.device)[:, None]
+    own = candidates[:, None] * speed
+    horizon = torch.full_like(speed, -torch.inf)
+    clearance = torch.full_like(own, 2.0)
+    for step in STEPS_ASIDE:
+        grid = torch.stack([columns + across * step / width, rows + down * step / height], -1)
+        there = F.grid_sample(surface, grid.flatten(1, 3), padding_mode="border", align_corners=False)
+        grazing = there.view(speed.shape) * speed - step  # a line from this disparity, in pixels, touches it there
+        horizon = torch.maximum(horizon, grazing)
+        clearance = torch.minimum(clearance, (own - grazing).abs_() / (1 + step / 5))
+    return (own - horizon).sigmoid(), clearance / 2
+
+
+# ---- Model: the networks ---------------------------------------------------------------------------------------------
+
+
+class UNet(nn.Module):
+    """[B, widths[0], ...] to the same shape, with a level for each width. `stride` has one number for each axis.
+
+    It has no normalisation, so an output depends only on its surroundings.
+    """
+
+    def __init__(self, widths: Sequence[int], stride: tuple[int, ...]) -> None:
+        super().__init__()
+        conv: Callable[..., nn.Module] = nn.Conv3d if len(stride) == 3 else nn.Conv2d
+        levels = list(pairwise(widths))
+        self.on_way_down = nn.ModuleList(conv(width, width, 3, padding=1) for width in widths)
+        self.downs = nn.ModuleList(conv(fine, coarse, 3, stride, padding=1) for fine, coarse in levels)
+        self.ups = nn.ModuleList(conv(coarse, fine, 1) for fine, coarse in levels)
+        self.on_way_up = nn.ModuleList(conv(fine, fine, 3, padding=1) for fine, _ in levels)
+
+    def forward(self, x: Tensor, level: int = 0) -> Tensor:
+        x = x + self.on_way_down[level](x).relu_()
+        if level == len(self.downs):
+            return x
+        coarse = self.forward(self.downs[level](x).relu_(), level + 1)
+        x = x + F.interpolate(self.ups[level](coarse), x.shape[2:])
+        return x + self.on_way_up[level](x.relu())
+
+
+LOGIT_GAIN = 4  # lets the choice of a depth sharpen in few steps
+
+
+class Planes(NamedTuple):
+    """What the first sweep sees."""
+
+    features: Tensor  # [B, C, D, h / 4, w / 4]: mostly, how well the inputs agree
+    colours: Tensor  # [B, V, 3, D, h / 2, w / 2]: the inputs' on the planes,
+    trust: Tensor  # [B, V, D, h / 2, w / 2]: and how far each counts
+
+
+class Rendering(NamedTuple):
+    image: Tensor  # [B, 3, h, w]
+    log_probability: Tensor  # [B, D, h / 2, w / 2]: that the surface lies on each plane
+    planes: Planes
+
+
+def ready_to_warp(frustum: Frustum) -> tuple[Tensor, Tensor]:
+    """The inputs as floats [B, V, 4, H, W], and projections [B, V, 3, 4] that hold for them at any resolution."""
+    images = frustum.images.movedim(-1, 2) / 255
+    return images, normalised(frustum.projections, *images.shape[-2:])
+
+
+def disparity_at(places: Tensor, frustum: Frustum) -> Tensor:
+    """Disparities [B, D, h, w] at places from 0 (far) to 1 (near). A frustum's unit of length is its nearest depth."""
+    far = frustum.far.view(-1, 1, 1, 1)
+    return far + (1 - far) * places
+
+
+def sweep_planes(frustum: Frustum, places: Tensor) -> Planes:
+    """Warp the inputs, at half size, onto planes at `places` [D, 1, 1] from 0 (far) to 1 (near)."""
+    images, projections = ready_to_warp(frustum)
+    evenly, by_closeness = weightings(frustum.positions, frustum.presence)
+    swept = sweep(halve(images), projections, halve(frustum.rays), disparity_at(places, frustum))
+    features = describe(swept, [evenly, by_closeness])
+    features = torch.cat([features, (2 * places - 1).expand_as(features[:, :1])], 1)
+    trust = (swept.seen + 0.01) * evenly  # never quite 0, as the loss divides by its sum
+    return Planes(features, swept.colours, trust)
+
+
+class DepthNetwork(nn.Module):
+    """A cost volume's features [B, C, D, h / 2, w / 2] to a logit for each disparity of each pixel, [B, D, h, w].
+
+    Here h x w are a sweep's own pixels, which for the first are half the target's.
+    """
+
+    def __init__(self, features: int, widths: list[int], stride: tuple[int, int, int], cost_gain: float) -> None:
+        super().__init__()
+        self.cost_gain = cost_gain
+        self.lift = nn.Linear(features, widths[0])
+        self.unet = UNet(widths, stride)
+        self.to_logits = nn.Linear(widths[0], 4)  # one for each pixel of a cell
+        self.to_logits.weight.data *= 0.1  # so that it starts as a plain sweep, which trusts the cost
+
+    def forward(self, features: Tensor) -> Tensor:
+        # Channels are last in memory. Disparities are the last axis, as a CPU convolves a lone volume ten times more
+        # slowly if its first axis is short.
+        features = features.permute(0, 3, 4, 2, 1)  # [B, h / 2, w / 2, D, C]
+        hidden = self.unet(self.lift(features).relu().movedim(-1, 1)).movedim(1, -1)
+        cost = features[..., COST, None]  # how much the inputs disagree
+        logits = LOGIT_GAIN * self.to_logits(hidden).float() - self.cost_gain * cost  # [B, h / 2, w / 2, D, 4]
+        return F.pixel_shuffle(logits.permute(0, 3, 4, 1, 2), 2)[:, :, 0]
+
+
+class InputNetwork(nn.Module):
+    """Weighs each input at each candidate, beside the others, as IBRNet does (Wang et al. 2021)."""
+
+    def __init__(self, features: int, width: int) -> None:
+        super().__init__()
+        self.lift = nn.Linear(features, width)
+        self.from_own = nn.Linear(width, width)
+        self.from_all = nn.Linear(width, width, bias=False)
+        self.to_logit = nn.Linear(width, 1, bias=False)
+
+    def forward(self, features: list[Tensor], shares: Tensor) -> tuple[Tensor, Tensor]:
+        """Better `shares` [B, V, K, h / 2, w / 2], and a summary [B, C, K, h / 2, w / 2] of features of that shape."""
+        shares = shares[..., None]
+        hidden = self.lift(torch.stack(features, -1)).relu_()
+        consensus = (shares * hidden).sum(1, keepdim=True)
+        hidden = (self.from_own(hidden) + self.from_all(consensus)).relu_()
+        shares = (2 * self.to_logit(hidden).float() + shares.log()).softmax(1)
+        return shares[..., 0], (shares * hidden).sum(1).movedim(-1, 1)
+
+
+class Blender(nn.Module):
+    """Weighs the inputs' pictures of the target against each other, pixel by pixel, and corrects the result."""
+
+    def __init__(self, width: int, view_clues: int, pixel_clues: int) -> None:
+        super().__init__()
+        self.from_view = nn.Conv2d(8 + view_clues, width, 3, padding=1)  # 8 come from the colours and the prior
+        self.context = nn.Sequential(
+            nn.Conv2d(width + 3 + pixel_clues, 2 * width, 2, stride=2),
+            nn.ReLU(),
+            UNet([2 * width, 3 * width, 4 * width], (2, 2)),
+            nn.Conv2d(2 * width, 4 * width, 1),
+            nn.PixelShuffle(2),
+        )
+        self.mix = nn.Linear(width, width)
+        self.to_logit = nn.Linear(width, 1)
+        to_colour = nn.Conv2d(width, 3, 3, padding=1, bias=False)
+        to_colour.weight.data *= 0.05
+        self.correct = nn.Sequential(nn.Conv2d(width + 3, width, 3, padding=1), nn.ReLU(), to_colour)
+
+    def forward(self, colours: Tensor, log_prior: Tensor, view_clues: Tensor, pixel_clues: Tensor) -> Tensor:
+        """An image [B, 3, h, w] from `colours` [B, V, 3, h, w].
+
+        `log_prior` is [B, V, 1, h, w], `view_clues` [B, V, C, h, w] and `pixel_clues` [B, C, h, w].
+        """
+        prior = log_prior.softmax(1)
+        mean = (prior * colours).sum(1, keepdim=True)
+        centred = 3 * mean - 1.5  # this and the other gains bring each feature to about 1
+        deviation = colours - mean
+        distance = log_scale(deviation.square().sum(2, keepdim=True))
+        views = torch.cat([8 * deviation, distance, 2 * prior, centred.expand_as(colours), view_clues], 2)
+        hidden = self.from_view(views.flatten(0, 1).contiguous(memory_format=torch.channels_last)).relu_()
+        hidden = hidden.movedim(1, -1).unflatten(0, colours.shape[:2])  # [B, V, h, w, C]
+
+        pooled = (hidden * prior.movedim(2, -1)).sum(1)
+        summary = torch.cat([pooled, centred[:, 0].movedim(1, -1), pixel_clues.movedim(1, -1)], -1)
+        context = self.context(summary.movedim(-1, 1)).movedim(1, -1)
+        hidden = (self.mix(hidden) + context[:, None]).relu_()
+        weights = (3 * self.to_logit(hidden).float() + log_prior.movedim(2, -1)).softmax(1)  # [B, V, h, w, 1]
+        blend = (weights.movedim(-1, 2) * colours).sum(1)
+
+        detail = 8 * (blend - blur(blur(blend)))  # which interpolation and averaging have weakened
+        summary = torch.cat([(weights * hidden).sum(1), detail.movedim(1, -1)], -1)
+        return blend + self.correct(summary.movedim(-1, 1)).float() / 4
+
+
+class Candidates(NamedTuple):
+    """What the first sweep hands to the second. Each tensor ends in h / 2 and w / 2."""
+
+    disparity: Tensor  # [B, K, ...]
+    log_prior: Tensor  # [B, K, ...]
+    surface: Tensor  # [B, 1, ...]: the expected disparity
+    offset: Tensor  # [B, K, ...]: from that surface, in pixels of parallax, compressed by asinh
+    roughness: Tensor  # [B, K, ...]: the same, from a smoothed surface
+    speed: Tensor  # [B, V, 1, ...]: each input's parallax, in pixels for each unit of disparity
+    past_solid: Tensor  # [B, V, K, ...]: whether each input sees the candidate, if the surface is a solid's front,
+    past_sheet: Tensor  # and if it is a thin sheet
+
+
+class Cascade(nn.Module):
+    """Sweep planes at half size, test each pixel's likely depths at full size, then blend what the inputs show."""
+
+    def __init__(self, args: ModelArgs) -> None:
+        super().__init__()
+        self.args = args
+        width = args.channels
+        # A weighting is a set of weights over the inputs. Both sweeps are summed up evenly and by the inputs' closeness
+        # to the target, and the second also by their visibility.
+        coarse_features = feature_count(weightings=2) + 1  # and the plane's place
+        input_features = INPUT_FEATURES + 2  # and the two visibilities
+        fine_features = feature_count(weightings=3) + 3 + width  # and three of `Candidates`, and a summary
+        self.coarse = DepthNetwork(coarse_features, [width, 2 * width, 3 * width], (2, 2, 2), cost_gain=4)
+        self.inputs = InputNetwork(input_features, width)
+        self.fine = DepthNetwork(fine_features, [width, 2 * width], (2, 2, 1), cost_gain=1)
+        self.blender = Blender(width, view_clues=4, pixel_clues=5)  # as listed in `blend`
+
+    def places(self, frustum: Frustum) -> Tensor:
+        """Of the first sweep's planes, [D, 1, 1]."""
+        return ramp(self.args.planes, 0, 1, frustum.far.device)[:, None, None]
+
+    def forward(self, crops: Crops) -> Rendering:
+        planes = sweep_planes(crops.frustum, self.places(crops.frustum))
+        log_probability = self.coarse(planes.features).log_softmax(1)
+        return Rendering(self.finish(log_probability.detach(), crops.frustum), log_probability, planes)
+
+    def render(self, frustum: Frustum) -> Tensor:
+        """The same image in less memory, as it sweeps a few planes at a time and keeps only their features."""
+        features = [sweep_planes(frustum, few).features for few in self.places(frustum).split(4)]
+        return self.finish(self.coarse(torch.cat(features, 2)).log_softmax(1), frustum)
+
+    def finish(self, log_probability: Tensor, frustum: Frustum) -> Tensor:
+        """The image [B, 3, h, w], by a second sweep at full size through each pixel's likely disparities."""
+        images, projections = ready_to_warp(frustum)
+        candidates = self.propose(log_probability, frustum)
+        swept = sweep(images, projections, frustum.rays, double(candidates.disparity))
+        probability, shares = self.weigh(swept, candidates, frustum)
+        return self.blend(swept, probability, shares, candidates, frustum)
+
+    def propose(self, log_probability: Tensor, frustum: Frustum) -> Candidates:
+        """K disparities for each pixel, from the first sweep's distribution p over the planes.
+
+        They stand at quantiles of sqrt(p), so that a second surface gets some too. A prior of sqrt(p) then restores p.
+        """
+        planes = disparity_at(self.places(frustum), frustum)
+        surface = (log_probability.exp() * planes).sum(1, keepdim=True)
+        log_sqrt_p = log_probability / 2
+        places = quantiles(log_sqrt_p.softmax(1), self.args.candidates)
+        disparity = disparity_at(places, frustum)
+        log_prior = interpolate(log_sqrt_p, places)
+
+        _, by_closeness = weightings(frustum.positions, frustum.presence)
+        motion = parallax(surface, halve(frustum.rays), frustum.positions, frustum.focal)
+        speed = motion.norm(dim=2, keepdim=True)
+        usual_speed = (by_closeness * speed).sum(1)
+        offset = ((disparity - surface) * usual_speed).asinh()
+        roughness = ((disparity - blur(surface)) * usual_speed).asinh()
+        past_solid, past_sheet = visibility(surface, disparity, motion)
+        return Candidates(disparity, log_prior, surface, offset, roughness, speed, past_solid, past_sheet)
+
+    def weigh(self, swept: Sweep, candidates: Candidates, frustum: Frustum) -> tuple[Tensor, Tensor]:
+        """Each candidate's probability [B, K, h, w], and each input's share [B, V, K, h, w] of its colour."""
+        evenly, by_closeness = weightings(frustum.positions, frustum.presence)
+        # An input that seems hidden keeps a little weight, as the first surface may be wrong.
+        by_visibility = by_closeness * (0.03 + candidates.past_solid) * (0.3 + 0.7 * candidates.past_sheet)
+        guess = F.normalize((halve(swept.seen) + 1e-3) * by_visibility, p=1, dim=1)
+        about_inputs = [*describe_inputs(swept, guess), candidates.past_solid, candidates.past_sheet]
+        shares, summary = self.inputs(about_inputs, guess)
+
+        costs = describe(swept, [evenly, by_closeness, by_visibility])
+        prior = candidates.log_prior.clamp(min=-5) / 1.5 + 1  # on a scale of about -2 to 1
+        about_candidates = torch.stack([prior, candidates.offset, candidates.roughness], 1)
+        logits = self.fine(torch.cat([costs, about_candidates, summary], 1))
+        return (logits + double(candidates.log_prior)).softmax(1), double(shares)
+
+    def blend(
+        self, swept: Sweep, probability: Tensor, shares: Tensor, candidates: Candidates, frustum: Frustum
+    ) -> Tensor:
+        """Make each input's picture of the target, and hand those to the blender with clues to how good they are."""
+        evenly, by_closeness = weightings(frustum.positions, frustum.presence)
+        far = frustum.far.view(-1, 1, 1, 1)
+        joint = shares * probability[:, None] + 1e-9  # [B, V, K, h, w]: of an input and a candidate
+        total = joint.sum(2, keepdim=True)
+        colours = (swept.colours * (joint / total)[:, :, None]).sum(3)
+
+        sight = torch.stack([swept.seen, double(candidates.past_solid), double(candidates.past_sheet)], 2)
+        seen, visible = (sight * probability[:, None, None]).sum(3).split([1, 2], 2)
+        sweep_length = double(candidates.speed) * (1 - far[:, None])  # in pixels
+        view_clues = torch.cat([seen, visible, (sweep_length / 16).asinh()], 2)
+        offset = double(candidates.offset)
+        pixel_clues = [
+            (probability * offset).sum(1, keepdim=True),  # how far the second sweep moved the surface,
+            ((probability * offset**2).sum(1, keepdim=True) + 0.1).log(),  # and how unsure it is
+            (seen * by_closeness).sum(1),
+            coverage(seen * evenly),
+            double((candidates.surface - far) / (1 - far)),
+        ]
+        # The shares already shun what an input does not see; a weak power of `seen` softens the seams at its edges.
+        log_prior = total.log() + 0.3 * (seen + 1e-3).log() + frustum.presence.log()[..., None, None, None]
+        return self.blender(colours, log_prior, view_clues, torch.cat(pixel_clues, 1))
+
+
+# ---- Loss and optimizer ----------------------------------------------------------------------------------------------
+
+
+def surprise(log_probability: Tensor, planes: Planes, truth: Tensor) -> Tensor:
+    """How a photo [B, 3, h, w] teaches depth: -log sum_d p(d) L(d), for each pixel [B, 1, h / 2, w / 2].
+
+    L(d) = (the inputs' mean of 1 / error)^2 is high if any input shows the true colours on plane d, and is flat where
+    the photo has no texture.
+    """
+    errors = (planes.colours - halve(truth)[:, None, :, None]).square().sum(2)  # [B, V, D, h / 2, w / 2]
+    errors = (errors + blur(errors)) / 2 + NOISE
+    log_likelihood = 2 * ((planes.trust / errors).sum(1) / planes.trust.sum(1)).log()
+    log_likelihood = log_likelihood - log_likelihood.amax(1, keepdim=True)
+    return -(log_probability + log_likelihood).logsumexp(1, keepdim=True)
+
+
+def compute_loss(rendering: Rendering, crops: Crops, training: TrainingConfig) -> dict[str, Tensor]:
+    """Means over the batch. "loss" is minimised, and every entry is logged.
+
+    It is the logarithm of each crop's error, as in a mean of PSNRs, and a term that teaches the first sweep.
+    """
+    truth, usable = (crops.truth.movedim(-1, 1) / 255).split([3, 1], 1)
+    share = usable.mean((1, 2, 3)).clamp(min=1e-3)
+    mse = ((rendering.image - truth).square() * usable).mean((1, 2, 3)) / share
+    floor = 2e-3  # about a photo's error, so that crops that are much easier do not count for much more
+    depth_loss = (surprise(rendering.log_probability, rendering.planes, truth) * halve(usable)).mean()
+    depth_weight = 0.3  # any value would do: the first sweep has no other gradient, and the optimizer rescales it
+    loss = (mse + floor).log().mean() + depth_weight * depth_loss
+    losses = {"loss": loss, "mse": mse.mean(), "depth_loss": depth_loss}
+    if training.perceptual_weight:
+        images = (image.movedim(1, -1) for image in (rendering.image, truth, usable))
+        with autocast(training, truth.device):
+            losses["perceptual"] = load_lpips(training.vgg, truth.device)(*images).mean()
+        losses["loss"] = loss + training.perceptual_weight * losses["perceptual"]
+    return losses
+
+
+def hidden_matrices(model: Cascade) -> list[Tensor]:
+    """The weights that Muon takes: all but those of layers that read or write a few numbers."""
+    weights: list[Tensor] = [weight for weight in model.parameters() if weight.ndim > 1]
+    return [weight for weight in weights if min(len(weight), weight[0].numel()) >= 16]
+
+
+def make_optimizer(model: Cascade, training: TrainingConfig) -> Optimizer:
+    decay = 0.0 if training.noadamW else 0.01
+    if training.muon:
+        return Muon(model.parameters(), hidden_matrices(model), weight_decay=decay, betas=(0.9, 0.95))
+    return torch.optim.AdamW(model.parameters(), weight_decay=decay, fused=True)
+
+
+def autocast(training: TrainingConfig, device: torch.device) -> torch.autocast:
+    enabled = training.mixed_prec and device.type == "cuda"
+    lacks_bf16 = enabled and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.autocast(device.type, torch.float16 if lacks_bf16 else torch.bfloat16, enabled)
+
+
+# ---- Evaluation, pictures and export ---------------------------------------------------------------------------------
+
+
+def load_model(path: Path | str, device: torch.device | str = "cpu") -> Cascade:
+    """For programs: the model in a checkpoint of this script."""
+    stored = read_checkpoint(Path(path))
+    with reading(path):
+        model = Cascade(convert(ModelConfig, stored["config"]["model"], "model").args)
+    load_state(model, stored["model"], Path(path))
+    return model.to(device).eval()
+
+
+def spans(length: int, longest: int) -> list[tuple[range, slice]]:
+    """Windows of at most `longest` pixels along a side, and the part of each that is far enough from a cut to keep."""
+    end = length + -length % STRIDE
+    found = []
+    done = 0
+    while done < length:
+        start = max(done - REACH, 0)
+        stop = min(start + longest, end)
+        keep_to = length if stop == end else stop - REACH
+        found.append((range(start, stop), slice(done - start, keep_to - start)))
+        done = keep_to
+    return found
+
+
+@torch.no_grad()
+def render_shot(model: Cascade, capture: PosedCapture, shot: Shot, tile: int = 576) -> Tensor:
+    """A full image [H, W, 3]. It is made in tiles, which bound the memory and change nothing."""
+    require(tile % STRIDE == 0 and tile > 2 * REACH, f"a tile must be a multiple of {STRIDE}, and above {2 * REACH}")
+    device = next(model.parameters()).device
+    height, width = shot.camera.size
+    strips = []
+    for rows, kept_rows in spans(height, tile):
+        tiles = []
+        for columns, kept_columns in spans(width, tile):
+            frustum = to_device(take(cut_frustum(capture, shot, rows, columns), None), device)
+            tiles.append(model.eval().render(frustum)[0, :, kept_rows, kept_columns])
+        strips.append(torch.cat(tiles, 2))
+    return torch.cat(strips, 1).movedim(0, -1).clamp(0, 1)
+
+
+def predict_photo(model: Cascade, capture: PosedCapture, number: int, config: Config) -> tuple[Tensor, list[int]]:
+    """A photo as the model makes it from the nearest others, on the CPU, and those others."""
+    camera = capture.cameras[number]
+    shot = capture.shot(camera, config.data.num_input_views, without=number)
+    with autocast(config.training, next(model.parameters()).device):
+        return render_shot(model, capture, shot).cpu(), shot.inputs.tolist()
+
+
+def score_photo(
+    model: Cascade, capture: PosedCapture, number: int, config: Config, card: Scorecard | None = None, index: int = 0
+) -> dict[str, float]:
+    """The scores of one photo, which `card` gets too. `index` is the capture's number in its split."""
+    card = card or Scorecard()
+    predicted, inputs = predict_photo(model, capture, number, config)
+    photo, *others = (torch.from_numpy(capture.view(each).image) / 255 for each in (number, *inputs))
+    nearest = pictures.resized(others[0][..., :3], photo.shape[:2])
+    mean_colour = torch.stack([image[..., :3].mean((0, 1)) for image in others]).mean(0)
+
+    predicted, photo, nearest = (
+        metrics.without_border(x, config.data.eval_border) for x in (predicted, photo, nearest)
+    )
+    truth, usable = photo.split([3, 1], -1)
+    guesses = {"psnr_nearest": nearest, "psnr_mean_colour": mean_colour}
+    scores = metrics.masked_scores(predicted, truth, usable, guesses, lpips=card.lpips)
+    names = {"scene": Path(capture.name).absolute().name, "view": capture.photos[number].name}
+    card.add((index, number), scores, predicted * usable, truth * usable, **names)
+    return scores
+
+
+def evaluate(
+    model: Cascade,
+    captures: Captures,
+    config: Config,
+    max_eval: int | None,
+    verbose: bool = False,
+    card: Scorecard | None = None,
+) -> dict[str, float]:
+    """The mean over captures of the mean over each one's held-out photos, on all their pixels."""
+    require(not captures or captures.hold_out_every, "data.hold_out_every is 0, so there is no photo to score")
+    allowance = Allowance(config.training.max_bad_records)
+    rows = []
+    for index, capture, targets in until_stopped(captures.for_this_rank(max_eval, allowance)):
+        views = []
+        for number in until_stopped(progress(targets, captures.name(index))):
+            with allowance.skipping(index):
+                views.append(score_photo(model, capture, number, config, card, index))
+        mean = ranks.mean_of(views)
+        rows += views if captures.is_one_capture else [mean]
+        if verbose and mean and not captures.is_one_capture:
+            print(f"{printable(captures.name(index))}  {format_scores(mean)}", flush=True)
+    return ranks.mean_across_ranks(rows)
+
+
+def visualize(model: Cascade, captures: Captures, config: Config, max_eval: int | None) -> Image | None:
+    """A row for each of up to four captures: the nearest input, the truth and the prediction."""
+    if ranks.rank() > 0:
+        return None
+    allowance = Allowance(config.training.max_bad_records)
+    rows = []
+    for index in until_stopped(iter(captures.chosen(min(max_eval or 4, 4)))):
+        with allowance.skipping(index):
+            capture = captures.open(index)
+            targets = capture.pool if captures.is_training or not len(capture.held_out) else capture.held_out
+            number = targets[len(targets) // 2]
+            predicted, inputs = predict_photo(model, capture, number, config)
+            nearest = torch.from_numpy(capture.view(inputs[0]).image[..., :3])
+            truth, usable = (torch.from_numpy(capture.view(number).image) / 255).split([3, 1], -1)
+            score = metrics.masked_scores(predicted, truth, usable, {}, with_ssim=False).get("psnr", math.nan)
+            rows.append([("nearest input", nearest), ("truth", truth), (f"predicted {score:.1f} dB", predicted)])
+    return pictures.grid(rows) if rows and not ranks.signals_received else None
+
+
+def export_renders(model: Cascade, captures: Captures, config: Config, max_eval: int | None, folder: Path) -> None:
+    """For each capture, its held-out views and a film along a path among its cameras."""
+    data = config.data
+    allowance = Allowance(config.training.max_bad_records)
+    written = 0
+    for index, capture, targets in captures.for_this_rank(max_eval, allowance):
+        place = folder / captures.export_name(index)
+        for number in progress(targets, f"{captures.name(index)}: views"):
+            with allowance.skipping(index):
+                predicted, _ = predict_photo(model, capture, number, config)
+                name = f"{number:04d}_{file_name(Path(capture.photos[number].name).stem)}.png"
+                pictures.save_picture(place / name, pictures.to_pillow(predicted))
+                written += 1
+        if captures.is_one_capture and ranks.rank() > 0:
+            continue
+        if data.film_frames:
+            with allowance.skipping(index), autocast(config.training, next(model.parameters()).device):
+                cameras = [capture.cameras[number] for number in capture.pool]
+                video = videos.video_among(cameras, capture.depth, data.film_frames)
+                shots = capture.shots_along(video.cameras, data.num_input_views)
+                title = f"{captures.name(index)}: film"
+                frames = (render_shot(model, capture, shot) for shot in progress(shots, title))
+                save_video(place / f"film_{len(shots)}_frames.mp4", frames, shots[0].camera.size)
+                written += 1
+        if place.exists():
+            print(f"wrote {printable(str(place))}", flush=True)
+    require(ranks.any_rank(written > 0), "nothing could be rendered")
+
+
+# ---- Training --------------------------------------------------------------------------------------------------------
+
+
+def parse_args() -> argparse.Namespace:
+    usage = "%(prog)s [CONFIG [DATAPATH]] [flags] [section.key=value ...]"
+    about = __doc__.splitlines()[0]
+    parser = argparse.ArgumentParser(usage=usage, description=about, epilog=list_keys(Config), allow_abbrev=False)
+    add = parser.add_argument
+    add("config", nargs="?", type=Path, default=CONFIGS / "cascade_demo.yaml", help="a YAML file (default: the demo's)")
+    add("datapath", nargs="?", help="the data's folder; overrides data.path")
+    add("--outdir", type=Path, metavar="DIR", help="the run folder (default: runs/<config name>)")
+    add("--seed", type=int, metavar="N", help="override the config's seed, and add seedN/ to the run folder")
+    add("--exit-after", type=int, metavar="N", help="end the run once N updates in all are done, in place of max_it")
+    add("--evalnow", action="store_true", help="evaluate at start-up, then train")
+    add("--visnow", action="store_true", help="draw at start-up, then train")
+    add("--test", action="store_true", help="evaluate on the test split, which never selects model_best.pt")
+    add("--max-eval", type=int, metavar="N", help="evaluate at most N items")
+    add("--full-scale", action="store_true", help="evaluate all of each item instead of a sample")
+    add("--eval-only", action="store_true", help="evaluate, print the scores as JSON and exit")
+    add("--checkpoint", type=Path, metavar="FILE", help="weights to evaluate, export or start a new run from")
+    add("--partial", action="store_true", help="load the weights of --checkpoint that fit, and list the rest")
+    add("--print-config", action="store_true", help="print every config key with its value and meaning, and exit")
+    add("--print-model", action="store_true", help="list the modules and the parameters' shapes")
+    add("--wandb", action="store_true", help="mirror config, scalars and pictures to wandb")
+    add("--rtpt", metavar="INITIALS", help="show time left and best score in the process title")
+    add("--speed_test", type=int, nargs="?", const=1, metavar="N", help="time steps with the batch divided by N")
+    add("--profile", action="store_true", help="as --speed_test, with a trace and the costliest operators")
+    add("--lpips", action="store_true", help="add LPIPS to the scores; implies --full-scale")
+    add("--save-images", action="store_true", help="with --eval-only, keep plain PNGs; implies --full-scale")
+    add("--render", action="store_true", help="write held-out views and a video of each capture, and exit")
+    overrides, rest = split_overrides(sys.argv[1:], parser)
+    args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
+    if args.profile and args.speed_test is None:
+        args.speed_test = 1
+    for flag, least in (("--seed", 0), ("--exit-after", 0), ("--max-eval", 1), ("--speed_test", 1)):
+        value = getattr(args, flag[2:].replace("-", "_"))
+        require(value is None or value >= least, f"{flag} must be at least {least}")
+    require(args.checkpoint or not args.partial, "--partial needs --checkpoint FILE")
+    require(args.eval_only or not args.save_images, "--save-images needs --eval-only")
+    args.full_scale |= args.lpips or args.save_images
+    return args
+
+
+def get_lr(it: int, training: TrainingConfig) -> float:
+    """The rate of the update that follows `it` finished ones: a linear warm-up, then an exponential decay."""
+    if it < training.lr_warmup:
+        return training.lr * it / training.lr_warmup
+    return training.lr * training.decay_rate ** ((it - training.lr_warmup) / training.decay_it)
+
+
+def init_ddp() -> torch.device:
+    """Join the other ranks if torchrun started us, and return this rank's device."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        require(device.index < torch.cuda.device_count(), "there are more ranks than GPUs; lower --nproc-per-node")
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")
+        torch.backends.cudnn.benchmark = True
+    else:
+        tune_cpu()
+    if "RANK" in os.environ:  # gloo carries flags and scores, which then need not wait for the GPU
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    return device
+
+
+def wrap_model(model: nn.Module, training: TrainingConfig, device: torch.device) -> Any:
+    """The model as training calls it. Evaluation and checkpoints use the bare one."""
+    if ranks.world_size() > 1:
+        model = DistributedDataParallel(model, **ranks.KEEP_BUFFERS)
+        if device.type == "cpu":  # so that a resumed run gives the same bits
+            model.register_comm_hook(None, ranks.mean_in_rank_order)
+    return torch.compile(model) if training.compile else model
+
+
+def train_step(
+    model: Any, optimizer: Optimizer, scaler: GradScaler, config: Config, batch: Any, it: int, end_phase: Callable
+) -> dict[str, float] | None:
+    """One update. Returns the losses, or None if all ranks skipped it because one met a non-finite value.
+
+    `end_phase` hears the name of each phase as it ends, so that `speed_test` can time it.
+    """
+    training = config.training
+    weights = list(model.parameters())
+    torch.manual_seed(seed_from(config.seed, "dropout", it, ranks.rank()))  # in case the model draws random numbers
+    model.train()
+
+    totals: dict[str, Tensor] = {}
+    parts = micro_batches(batch, training.micro_batch_size)
+    for number, (part, share) in enumerate(parts, 1):
+        only_accumulate = ranks.world_size() > 1 and number < len(parts)  # ranks exchange gradients after the last
+        with model.no_sync() if only_accumulate else nullcontext():
+            with autocast(training, weights[0].device):
+                output = model(part)
+            end_phase("forward")
+            losses = compute_loss(output, part, training)
+            end_phase("loss")
+            scaler.scale(losses["loss"] * share).backward()
+            end_phase("backward")
+        totals = {key: totals.get(key, 0) + loss.detach() * share for key, loss in losses.items()}
+
+    scaler.unscale_(optimizer)
+    totals["grad_norm"] = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+    values = torch.stack(list(totals.values())).tolist()  # all in one transfer, as each makes the host wait for a GPU
+    skip = ranks.any_rank(not all(map(math.isfinite, values)))
+    if not skip:
+        if training.grad_clip:
+            nn.utils.clip_grads_with_norm_(weights, training.grad_clip, totals["grad_norm"])
+        for group in optimizer.param_groups:
+            group["lr"] = get_lr(it, training) * group.get("lr_factor", 1)  # a group may ask for one
+        scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
+    end_phase("update")
+    return None if skip else dict(zip(totals, values, strict=True))
+
+
+def speed_test(
+    step: Callable,
+    batches: Iterator,
+    training: TrainingConfig,
+    device: torch.device,
+    folder: Path,
+    model: nn.Module,
+    profile: bool,
+) -> None:
+    """Time each phase of a step: with CUDA events on a GPU, which do not stall it, and else with the wall clock."""
+    on_gpu = device.type == "cuda"
+    steps: list[list[tuple[str, Any]]] = []  # in each, the phases and the moments at which they ended
+    its = itertools.count()
+
+    def note_moment(phase: str) -> None:
+        moment: Any = time.perf_counter()
+        if on_gpu:
+            moment = torch.cuda.Event(enable_timing=True)
+            moment.record()
+        steps[-1].append((phase, moment))
+
+    def milliseconds(start: Any, end: Any) -> float:
+        return start.elapsed_time(end) if on_gpu else (end - start) * 1e3
+
+    def run_step(end_phase: Callable) -> None:
+        batch = next(batches)
+        end_phase("data")
+        step(batch, next(its), end_phase)
+
+    warm_up = min(10, 1 + training.speed_test_steps // 4)
+    with speed.marking_gradients(model, note_moment):
+        for _ in range(warm_up + training.speed_test_steps):
+            steps.append([])
+            note_moment("start")
+            run_step(note_moment)
+    if on_gpu:
+        torch.cuda.synchronize()
+    timed = [[(phase, milliseconds(start, end)) for (_, start), (phase, end) in pairwise(ends)] for ends in steps]
+    dtype = autocast(training, device).fast_dtype if on_gpu and training.mixed_prec else torch.float32
+    context = speed.Context(run_step, dtype, training.num_workers, profile)
+    speed.report_speed(timed[warm_up:], training.batch_size, device, folder, context)
+
+
+def due(it: int, every: int) -> bool:
+    """Whether a periodic duty falls on `it`. A period of 0 turns it off."""
+    return every > 0 and it > 0 and it % every == 0
+
+
+def protocol(data: DataConfig, args: argparse.Namespace) -> dict[str, Any]:
+    """What must be equal, besides the data, for two models' scores to be compared. Whole images are always scored."""
+    keys = ["num_input_views", "max_side", "hold_out_every", "eval_border"]
+    return {"full_scale": True, "max_eval": args.max_eval} | {f"data.{key}": getattr(data, key) for key in keys}
+
+
+def use_checkpoint(
+    model: Cascade, config: Config, args: argparse.Namespace, device: torch.device, folder: Path
+) -> None:
+    """--render and --eval-only."""
+    split = "test" if args.test else "val"
+    lpips = load_lpips(config.training.vgg, device) if args.lpips else None
+    take_all = args.checkpoint is not None  # weights from elsewhere have no split of their own in a flat folder
+    held_out = open_captures(config.data, split, take_all=take_all)
+    path = args.checkpoint or folder / "model.pt"
+    stored = load_weights(model, path, config, partial=args.partial)
+    if held_out.is_one_capture:
+        held_out.open(0)  # it cannot be skipped
+    held_out.warn_of_trained(stored["data_files"], args.max_eval)
+    if args.render:
+        export_renders(model, held_out, config, args.max_eval, folder / "render")
+    if args.eval_only:
+        card = Scorecard(lpips, folder if args.save_images else None)
+        scores = evaluate(model, held_out, config, args.max_eval, verbose=True, card=card)
+        require(scores, "nothing could be scored")
+        data = fingerprint_held_out(held_out.files, held_out.contents())
+        about = Evaluation(Path(__file__).stem, config, path, stored, split, data, protocol(config.data, args))
+        keep(card, scores, about, folder)
+        ranks.say(json_row(stored["it"], stored["t"], split, scores))
+
+
+def main() -> None:
+    args = parse_args()
+    config = load_config(Config, args.config, args.overrides, args.datapath, args.seed, migrations.cascade_config)
+    if args.print_config:
+        print(describe_config(config))
+        return
+    training = config.training
+    split = "test" if args.test else "val"
+    omit_seed_folder = args.checkpoint and args.render  # seedN/ is for a run, and this only exports given weights
+    needs_run = (args.eval_only or args.render) and not args.checkpoint
+    folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed, needs_run)
+    device = init_ddp()
+    torch.manual_seed(seed_from(config.seed, "weights"))
+    model = Cascade(config.model.args).to(device)
+    describe_model(model, args.print_model)
+    if args.eval_only or args.render:
+        use_checkpoint(model, config, args, device, folder)
+        return
+
+    require(args.lpips or training.model_selection_metric != "lpips", "selecting by lpips needs --lpips")
+    if args.lpips or training.perceptual_weight:
+        load_lpips(training.vgg, device)  # so that a failed download shows now
+    train_set = open_captures(config.data, "train")
+    if args.speed_test:
+        for_each_rank = max(training.batch_size // args.speed_test // ranks.world_size(), 1)
+        training.batch_size = for_each_rank * ranks.world_size()
+    batch_at = partial(make_batch, train_set, config, ranks.my_slots(training.batch_size))
+    optimizer = make_optimizer(model, training)
+    scaler = GradScaler(device.type, enabled=autocast(training, device).fast_dtype == torch.float16)
+    if args.speed_test:
+        step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
+        batches = prefetch(batch_at, range(sys.maxsize), training.num_workers, device)
+        speed_test(step, batches, training, device, folder, model, args.profile)
+        return
+
+    held_out = open_captures(config.data, split, needed=False)  # a download may not have reached it yet
+    ranks.say(f"data: {len(train_set):,} train and {len(held_out):,} {split} captures")
+    for captures in (held_out, train_set):
+        captures.check_some(Allowance(training.max_bad_records))
+    epoch_size = len(train_set) * CROPS_AN_EPOCH
+
+    # If the folder holds a run, this restores its model, optimizer and scaler.
+    parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
+    run = Run(folder, Path(__file__).stem, config, train_set.files, data_contents=train_set.contents(), **parts)
+    run.score_on(held_out.files, held_out.count_items(), held_out.contents(), full_scale=True)
+    if args.checkpoint and not run.resumed:
+        load_weights(model, args.checkpoint, config, partial=args.partial)
+    start = run.it
+    end = max(start, training.max_it if args.exit_after is None else args.exit_after)
+    log = Log(run, end)
+    has_finished = start == end and log.has_scores(split) and log.has_pictures()
+    if has_finished and not (args.evalnow or args.visnow):
+        run.check_last_steps()
+        ranks.say(f"{folder} has finished; raise training.max_it or --exit-after to go on, or add --eval-only")
+        return
+    step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
+    batches = feed(run, batch_at, end, device, training.max_bad_records)  # if the data fails, this saves and raises
+    log.begin(args.wandb, args.rtpt)
+    ranks.catch_stop_signals()
+
+    # `it` counts finished updates. The first pass makes none: it only does the duties that a stopped job left undone.
+    for it in range(start, end + 1):
+        if it > start:
+            began = time.perf_counter()
+            batch = next(batches)
+            loaded = time.perf_counter()
+            losses = step(batch, it - 1, lambda phase: None)
+            run.count_step(time.perf_counter() - began, skipped=losses is None)
+            log.step(losses, data_time=loaded - began, compute_time=time.perf_counter() - loaded)
+
+        # `has_scores` and `has_pictures` say whether an earlier job has done that duty for this very `it`.
+        last = it == end
+        validate = (last or due(it, training.validate_every)) and not log.has_scores(split)
+        validate |= args.evalnow and it == start
+        draw = (last or due(it, training.visualize_every)) and not log.has_pictures()
+        draw |= args.visnow and it == start
+        backup = due(it, training.backup_every)
+        stop = ranks.stop_requested()
+
+        if last or due(it, training.print_every):
+            log.training(epoch=it * training.batch_size / epoch_size, lr=get_lr(max(it - 1, 0), training))
+        if stop or last or validate or draw or backup or due(it, training.checkpoint_every):
+            run.save(backup, final=stop or last)  # first, so that a death during the evaluation loses nothing
+        if validate and not stop:
+            card = Scorecard(load_lpips(training.vgg, device) if args.lpips else None)
+            scores = evaluate(model, held_out, config, args.max_eval, card=card)
+            stop = ranks.stop_requested()  # then the evaluation was cut short, and the resume does it
+            if not stop:
+                run.save_if_best(scores if split == "val" else {}, args.max_eval)
+                log.scores(split, scores)
+        if draw and not stop:
+            log.picture(split, visualize(model, held_out, config, args.max_eval))
+            log.picture("train", visualize(model, train_set, config, args.max_eval))
+            stop = ranks.stop_requested()
+        if stop:
+            break
+    log.close()
+
+
+if __name__ == "__main__":
+    run_main(main)
