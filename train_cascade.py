@@ -18,9 +18,9 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import combinations, pairwise
 from pathlib import Path
@@ -52,6 +52,7 @@ from common.core.config import (
     describe_config,
     list_keys,
     load_config,
+    or_included,
     split_overrides,
 )
 from common.core.device import constant, spare_cores, tune_cpu
@@ -59,6 +60,7 @@ from common.core.errors import printable, reading, require, run_main
 from common.core.files import file_name
 from common.core.loader import (
     Allowance,
+    evenly_spaced,
     item_at,
     micro_batches,
     prefetch,
@@ -70,12 +72,11 @@ from common.core.loader import (
     until_stopped,
 )
 from common.core.ranks import progress
-from common.data.capture_sets import Captures, find_captures
+from common.data.capture_sets import Captures, DemoCaptures, find_captures
 from common.data.posed_capture import PosedCapture, Shot
-from common.evaluation import metrics, pictures, videos
+from common.evaluation import fusion, metrics, pictures, videos
 from common.evaluation.metrics import VGG, load_lpips
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
-from common.evaluation.videos import save_video
 from common.geometry.cameras import Camera
 from common.geometry.warping import View, normalised, pad_to, warp
 from common.nn.optimizers import Muon
@@ -92,7 +93,7 @@ REACH = 176  # no pixel of the output depends on rays farther away than this
 
 @dataclass
 class DataConfig:
-    dataset: Literal["captures"] = "captures"
+    dataset: Unscored[Literal["captures", "demo"]] = "captures"  # demo is procedural scenes, which need no files
     path: Free[str | None] = None  # a capture, or a folder of them; DATAPATH overrides it
     colmap_path: Free[str | None] = None  # the sparse model, if a capture holds several; relative to it
     num_input_views: Free[Count] = 4  # the nearest photos, from which a view is made
@@ -100,15 +101,21 @@ class DataConfig:
     hold_out_every: Free[Whole] = 8  # these photos, from the first by name, are targets and never inputs
     eval_border: Free[Fraction] = 0.0  # this share of the height and width, on every side, is not scored
     crop_size: Unscored[Count] = 64  # side of a training target
+    crops_per_capture: Unscored[Count] = 8  # in an epoch; drawn close together, so that few captures are open at once
     occluders: Unscored[Fraction] = 0.3  # the share of training crops that get cut-outs placed before them
+    demo_captures: Free[Count] = 100  # demo: how many to train on
+    demo_width: Free[Count] = 256  # demo: of their photos
     film_frames: Unscored[Whole] = 120  # of --render's video, at 30 a second; 0 leaves it out
+    film_size: Unscored[tuple[Count, Count] | None] = None  # height and width, in place of the photos' or the path's
+    path_frame: Unscored[Literal["capture", "viewer"]] = "capture"  # of --path's poses; viewer is nerfstudio's
+    max_faces: Unscored[Count] = 1_000_000  # of --export's mesh
 
 
 @dataclass
 class ModelArgs:
     channels: Count = 16  # of the networks' finest levels
-    planes: Free[Count] = 40  # disparities of the first sweep
-    candidates: Count = 6  # disparities of the second sweep, which each pixel has for itself
+    planes: Free[Count] = 32  # disparities of the first sweep
+    candidates: Free[Count] = 4  # disparities of the second sweep, which each pixel has for itself
 
 
 @dataclass
@@ -127,6 +134,7 @@ class TrainingConfig:
     decay_rate: Positive = 0.03
     noadamW: bool = False  # Adam without weight decay
     muon: bool = True  # Muon for the hidden layers' matrices
+    true_depth_weight: Weight = 1.0  # where depths are known, of their loss beside what the photo teaches of depth
     perceptual_weight: Weight = 0.0  # of LPIPS in the loss
     vgg: str = VGG  # for that and for --lpips: a name on the Hugging Face hub, or a folder with its model.safetensors
     grad_clip: Weight = 1.0  # largest gradient norm; 0 turns it off
@@ -158,6 +166,8 @@ class Config:
         require(data.num_input_views >= 2, "data.num_input_views must be at least 2, for inputs to be compared")
         require(data.crop_size % STRIDE == 0, f"data.crop_size must be a multiple of {STRIDE}")
         require(data.hold_out_every != 1, "data.hold_out_every=1 would leave no photo as an input")
+        require(data.max_faces >= 1000, "data.max_faces must be at least 1000")
+        require(data.demo_width >= 16, "data.demo_width must be at least 16")
         require(data.eval_border < 0.5, "data.eval_border must be below 0.5")
         require(self.model.args.planes >= 2, "model.args.planes must be at least 2")
         require(training.decay_rate <= 1, "training.decay_rate must be at most 1")
@@ -183,6 +193,7 @@ class Frustum(NamedTuple):
 class Crops(NamedTuple):
     frustum: Frustum
     truth: Tensor  # [B, h, w, 4] uint8, with 0 in the last channel where the photo is masked
+    disparity: Tensor  # [B, h, w]: the true ones, in the frustum's unit; 0 where they are not known
 
 
 def cut_frustum(capture: PosedCapture, shot: Shot, rows: range, columns: range) -> Frustum:
@@ -228,7 +239,7 @@ def _seen_part(pinhole: View, target: Camera, rays: Tensor, disparities: np.ndar
     return View(camera._replace(size=image.shape[:2], pinhole=camera.pinhole - np.r_[0, 0, first[::-1]]), image)
 
 
-def stack_frustums(frustums: list[Frustum]) -> Frustum:
+def stack_frustums(frustums: Sequence[Frustum]) -> Frustum:
     """A batch, with all images padded to the largest."""
     canvas = np.max([frustum.images.shape[1:3] for frustum in frustums], 0)
     padded = [frustum._replace(images=torch.from_numpy(pad_to(frustum.images.numpy(), canvas))) for frustum in frustums]
@@ -291,17 +302,19 @@ def add_occluder(
 
 def augment(crop: Crops, rng: np.random.Generator) -> Crops:
     """Shuffle the colour channels, and mirror the target in any of the eight ways that keep a square."""
-    frustum, truth = crop
+    frustum, truth, disparity = crop
     rays = frustum.rays
     mirror = torch.eye(4)  # of the target's frame
     for axis in (0, 1):  # x, then y
         if rng.random() < 0.5:
             rays = rays.flip(2 - axis)
             truth = truth.flip(1 - axis)
+            disparity = disparity.flip(1 - axis)
             mirror[axis] *= -1
     if rng.random() < 0.5:
         rays = rays.mT
         truth = truth.transpose(0, 1)
+        disparity = disparity.T
         mirror = mirror[[1, 0, 2, 3]]
     channels = [*rng.permutation(3).tolist(), 3]
     frustum = frustum._replace(
@@ -310,17 +323,17 @@ def augment(crop: Crops, rng: np.random.Generator) -> Crops:
         positions=frustum.positions @ mirror[:3, :3].T,
         rays=torch.einsum("ij,jhw->ihw", mirror[:2, :2], rays),
     )
-    return Crops(frustum, truth[..., channels])
+    return Crops(frustum, truth[..., channels], disparity)
 
 
 # ---- Data: batches ---------------------------------------------------------------------------------------------------
 
 
-CROPS_AN_EPOCH = 8  # of each capture. They are drawn close together, so that a large set opens few captures at once.
-
-
 def open_captures(data: DataConfig, split: str, needed: bool = True, take_all: bool = False) -> Captures:
     """One split, which may be empty unless it is `needed`. With `take_all`, a flat folder of captures is not split."""
+    if data.dataset == "demo":
+        require(data.path is None, f"data.dataset is demo, which reads no files, yet the data path is {data.path}")
+        return DemoCaptures(split, data.demo_captures, data.demo_width, 0 if split == "train" else data.hold_out_every)
     folders, is_one_capture = find_captures(data.path, split, take_all)
     hold_out_every = data.hold_out_every
     if split == "train" and not is_one_capture:  # other captures serve for validation
@@ -329,6 +342,14 @@ def open_captures(data: DataConfig, split: str, needed: bool = True, take_all: b
         folders = []
     require(folders or not needed, f"{data.path} has no {split} captures")
     return Captures(folders, data.max_side, hold_out_every, data.colmap_path, is_one_capture, split == "train")
+
+
+def cut_square(image: np.ndarray, top: int, left: int, size: int) -> Tensor:
+    """What a tiny image lacks is 0, which counts as masked."""
+    square = np.zeros((size, size, *image.shape[2:]), image.dtype)
+    part = image[top : top + size, left : left + size]
+    square[: part.shape[0], : part.shape[1]] = part
+    return torch.from_numpy(square)
 
 
 def sample_crop(capture: PosedCapture, data: DataConfig, rng: np.random.Generator) -> Crops:
@@ -349,14 +370,17 @@ def sample_crop(capture: PosedCapture, data: DataConfig, rng: np.random.Generato
     corner = rng.integers(-size // 4, last + size // 4 + 1)  # borders are hard, so aim past them,
     top, left = corner.clip(0, last)  # and crops land on them often
     frustum = cut_frustum(capture, shot, range(top, top + size), range(left, left + size))
-    square = photo[top : top + size, left : left + size]
-    missing = size - np.array(square.shape[:2])  # of a tiny photo; zeros count as masked
-    truth = torch.from_numpy(np.pad(square, ((0, missing[0]), (0, missing[1]), (0, 0))))
+    truth = cut_square(photo, top, left, size)
+    depth = capture.photos[number].depth
+    disparity = torch.zeros(size, size)
+    if depth is not None:
+        disparity = cut_square(1 / (depth * shot.disparities[1]), top, left, size).float()
     if rng.random() < data.occluders:
+        disparity = torch.zeros(size, size)
         for place in np.sort(rng.uniform(0.5, 1, rng.integers(1, 3))):  # one or two, in the nearer half of the range
             texture = capture.view(rng.choice(inputs)).image
             frustum, truth = add_occluder(frustum, truth, texture, place, rng)
-    return augment(Crops(frustum, truth), rng)
+    return augment(Crops(frustum, truth, disparity), rng)
 
 
 def make_batch(captures: Captures, config: Config, slots: range, it: int) -> Crops:
@@ -368,53 +392,79 @@ def make_batch(captures: Captures, config: Config, slots: range, it: int) -> Cro
         return crop
 
     crops = []
+    each = config.data.crops_per_capture
     for slot in slots:
         position = it * config.training.batch_size + slot
         rng = random_for(config.seed, "train", position)
         rng.integers(len(captures), size=200)  # a stored run's crops come after these numbers
-        index = item_at(position, config.seed, (CROPS_AN_EPOCH,) * len(captures)) // CROPS_AN_EPOCH
+        index = item_at(position, config.seed, (each,) * len(captures)) // each
         crops.append(read_or_replace(partial(read, rng=rng), index, len(captures)))
-    return Crops(stack_frustums([crop.frustum for crop in crops]), torch.stack([crop.truth for crop in crops]))
+    frustums, truths, disparities = zip(*crops, strict=True)
+    return Crops(stack_frustums(frustums), torch.stack(truths), torch.stack(disparities))
 
 
 # ---- Model: how views are compared -----------------------------------------------------------------------------------
 
 # These are fixed features, from which the networks find surfaces: how well the warped inputs agree, and what hides
 # them. All are weighted means over inputs or pairs of them, so the inputs' order and number are free, and one of weight
-# 0 has no effect. A cell is 2x2 of a sweep's pixels.
+# 0 has no effect.
+#
+# A sweep's pixels are grouped into cells of 2x2, on a grid of y x x, and the networks see a cell at a time. The S = 4
+# pixels of a cell have an axis of their own, of length 1 for what they share. Passes over these tensors take most of a
+# frame's time, which is why so much is done in place.
 
 NOISE = 2e-4  # the squared colour distance below which photos cannot be told apart
 STEPS_ASIDE = (2, 4, 6, 9, 13, 18, 24, 32)  # pixels, at which occluders are looked for
-COST = 2  # the feature that is the first weighting's usual cost, free of exposure
-INPUT_FEATURES = 9  # that `describe_inputs` gives
+COST = 2  # the feature of `describe` that a depth network trusts from the start: a usual cost, free of exposure
+
+
+def to_cells(x: Tensor) -> Tensor:
+    """[..., 2 y, 2 x] as [..., S, y, x]."""
+    return F.pixel_unshuffle(x.unsqueeze(-3).contiguous(), 2)
+
+
+def from_cells(x: Tensor) -> Tensor:
+    """[..., S, y, x] as [..., 2 y, 2 x]."""
+    *others, _, height, width = x.shape
+    return F.pixel_shuffle(x.reshape(-1, 4, height, width), 2).view(*others, 2 * height, 2 * width)
+
+
+def cell_mean(x: Tensor) -> Tensor:
+    return x.mean(-3, keepdim=True)
 
 
 def halve(x: Tensor) -> Tensor:
-    """Means of the 2x2 cells of [..., h, w]. On a CPU this is several times as fast as avg_pool2d."""
+    """Means of the 2x2 blocks of [..., h, w]. On a CPU this is several times as fast as avg_pool2d."""
     x = x[..., ::2, :] + x[..., 1::2, :]
     return (x[..., ::2] + x[..., 1::2]) / 4
-
-
-def double(x: Tensor) -> Tensor:
-    """Each value of [..., h, w], repeated over a cell."""
-    return x.repeat_interleave(2, -1).repeat_interleave(2, -2)
 
 
 def blur(x: Tensor) -> Tensor:
     """Means of the 3x3 windows of [..., h, w]."""
     padded = F.pad(x.flatten(0, -3), (1, 1, 1, 1), mode="replicate")
-    rows = padded[:, :-2] + padded[:, 1:-1] + padded[:, 2:]
-    return ((rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]) / 9).view(x.shape)
+    rows = (padded[:, :-2] + padded[:, 1:-1]).add_(padded[:, 2:])
+    return (rows[..., :-2] + rows[..., 1:-1]).add_(rows[..., 2:]).div_(9).view(x.shape)
+
+
+def sum_of_products(values: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    total = values[0] * weights[0]
+    for value, weight in zip(values[1:], weights[1:], strict=True):
+        total.addcmul_(value, weight)
+    return total
+
+
+def weighted_sum(values: Tensor, weights: Tensor, dim: int = 1) -> Tensor:
+    """`(values * weights).sum(dim)` without the large product. Both have the whole of that axis."""
+    return sum_of_products(values.unbind(dim), weights.unbind(dim))
+
+
+def squared_length(colours: Tensor, dim: int) -> Tensor:
+    return weighted_sum(colours, colours, dim)
 
 
 def log_scale(squares: Tensor) -> Tensor:
     """Squared colour distances on a scale of about -2 to 2."""
-    return 0.4 * (squares + NOISE / 2).log() + 2
-
-
-def _by_cell(x: Tensor) -> Tensor:
-    """[B, D, h, w] as [B, 4, D, h / 2, w / 2]."""
-    return F.pixel_unshuffle(x[:, :, None], 2).transpose(1, 2)
+    return (squares + NOISE / 2).log_().mul_(0.4).add_(2)
 
 
 @constant
@@ -422,51 +472,62 @@ def ramp(count: int, first: float, last: float, device: torch.device) -> Tensor:
     return torch.linspace(first, last, count, device=device)
 
 
-def weightings(positions: Tensor, presence: Tensor) -> tuple[Tensor, Tensor]:
-    """Weights [B, V, 1, 1, 1] that add up to 1: even ones, and ones that fall with the square of the distance."""
-    distances = positions.norm(dim=-1)
+def weightings(frustum: Frustum) -> tuple[Tensor, Tensor]:
+    """Weights [B, V, 1, 1, 1, 1] that add up to 1: even ones, and ones that fall with the square of the distance."""
+    presence = frustum.presence
+    distances = frustum.positions.norm(dim=-1)
     usual = (distances * presence).sum(1, keepdim=True) / presence.sum(1, keepdim=True)
     closeness = presence / (distances / (usual + 1e-12) + 0.1) ** 2
-    evenly, by_closeness = (F.normalize(x, p=1, dim=1)[..., None, None, None] for x in (presence, closeness))
+    evenly, by_closeness = (F.normalize(x, p=1, dim=1)[..., None, None, None, None] for x in (presence, closeness))
     return evenly, by_closeness
 
 
 class Sweep(NamedTuple):
-    colours: Tensor  # [B, V, 3, D, h, w]
-    seen: Tensor  # [B, V, D, h, w]: 0 outside an input, or where it is masked
-    costs: Tensor  # [B, pairs of inputs, 3, D, h / 2, w / 2]
+    """What the inputs show at some disparities."""
+
+    colours: Tensor  # [B, V, 3, D, S, y, x]
+    seen: Tensor  # [B, V, D, S, y, x]: 0 outside an input, or where it is masked
+    cell_seen: Tensor  # [B, V, D, 1, y, x]
+    log_costs: Tensor  # [B, pairs of inputs, 3, D, 1, y, x]
+    inverse_squares: Tensor  # of the costs
 
 
-def _pairs(count: int) -> list[tuple[int, int]]:
+def pairs_of(count: int) -> list[tuple[int, int]]:
     return list(combinations(range(count), 2))
+
+
+def compare(colours: Tensor) -> Tensor:
+    """The costs [B, pairs, 3, D, 1, y, x] of each pair of the inputs' colours [B, V, 3, D, S, y, x], in both sweeps.
+
+    They are squared distances: in a cell, in 3x3 cells, and there about their means, which ignores a difference in
+    exposure. Any others would do that are positive, and about NOISE for a perfect match.
+    """
+    pairs = pairs_of(colours.shape[1])
+    smooth = blur(cell_mean(colours))
+    in_cell = torch.stack([cell_mean(squared_length(colours[:, i] - colours[:, j], 1)) for i, j in pairs], 1)
+    offset = torch.stack([squared_length(smooth[:, i] - smooth[:, j], 1) for i, j in pairs], 1)
+    in_window = blur(in_cell)
+    return torch.stack([in_cell, in_window, (in_window - offset).relu_()], 2).add_(NOISE)
 
 
 @torch.no_grad()
 def sweep(images: Tensor, projections: Tensor, rays: Tensor, disparities: Tensor) -> Sweep:
-    """Warp the inputs, and find each pair's squared distance: in a cell, in 3x3 cells, and there about its mean.
-
-    The last ignores a difference in exposure.
-    """
-    warped = warp(images, projections, rays, disparities)
-    colours = warped[:, :, :3]
-    pairs = _pairs(colours.shape[1])
-    smooth = blur(halve(colours))
-    in_cell = torch.stack([halve((colours[:, i] - colours[:, j]).square_().sum(1)) for i, j in pairs], 1)
-    offset = torch.stack([(smooth[:, i] - smooth[:, j]).square_().sum(1) for i, j in pairs], 1)
-    in_window = blur(in_cell)
-    costs = torch.stack([in_cell, in_window, (in_window - offset).relu_()], 2).add_(NOISE)
-    return Sweep(colours, warped[:, :, 3], costs)
+    """Warp the inputs [B, V, 4, H, W] along rays [B, 2, S, y, x] to disparities [B, D, 1, y, x], and compare them."""
+    warped = warp(images, projections, rays[:, :, None], disparities)
+    colours, seen = warped[:, :, :3], warped[:, :, 3]
+    costs = compare(colours)
+    return Sweep(colours, seen, cell_mean(seen), costs.log(), costs.pow(-2))
 
 
-def _summaries(logarithms: Tensor, inverse_squares: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def summarise(log_costs: Tensor, inverse_squares: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The usual cost along axis 1, and nearly the least, which an occluded input does not spoil. Both are log-scaled.
 
     A cost of exp(-4) joins in with a weight of 1e-4, so that what no two inputs see gets a middling one.
     """
-    total = weights.sum(1) + 1e-4
-    usual = ((weights * logarithms).sum(1) - 4 * 1e-4) / total
-    least = -(((weights * inverse_squares).sum(1) + 0.3) / total).log() / 2  # 0.3 is 1e-4 / exp(-4)^2
-    return 0.4 * usual + 2, 0.4 * least + 2
+    total = weights.sum(1).add_(1e-4)
+    usual = weighted_sum(log_costs, weights).sub_(4 * 1e-4).div_(total)
+    least = weighted_sum(inverse_squares, weights).add_(0.3).div_(total).log_()  # 0.3 is 1e-4 / exp(-4)^2
+    return usual.mul_(0.4).add_(2), least.mul_(-0.4 / 2).add_(2)
 
 
 def coverage(shares: Tensor) -> Tensor:
@@ -475,7 +536,7 @@ def coverage(shares: Tensor) -> Tensor:
 
 
 def feature_count(weightings: int) -> int:
-    """How many features `describe` gives.
+    """How many features `describe` gives, which the networks must be told.
 
     For each weighting: three usual costs, three least, and the weights of the inputs and pairs that see a point.
     Then the mean colour (3), each pixel's variance (4) and detail (4), the texture and the coverage.
@@ -484,60 +545,57 @@ def feature_count(weightings: int) -> int:
 
 
 @torch.no_grad()
-def describe(swept: Sweep, weightings: list[Tensor]) -> Tensor:
-    """Features [B, C, D, h / 2, w / 2], under weightings of the inputs that broadcast to [B, V, D, h / 2, w / 2]."""
-    colours, seen, costs = swept
-    pairs = _pairs(colours.shape[1])
-    logarithms = costs.log()
-    inverse_squares = costs.reciprocal().square_()
-    cell_seen = halve(seen)
+def describe(swept: Sweep, weightings: list[Tensor]) -> list[Tensor]:
+    """Features [B, C, D, 1, y, x], under weightings of the inputs that broadcast to [B, V, D, 1, y, x]."""
+    pairs = pairs_of(swept.seen.shape[1])
     features: list[Tensor] = []
     for weighting in weightings:
-        weights = cell_seen * weighting
+        weights = swept.cell_seen * weighting
         pair_weights = torch.stack([weights[:, i] * weights[:, j] for i, j in pairs], 1)[:, :, None]
-        features += _summaries(logarithms, inverse_squares, pair_weights)
+        features += summarise(swept.log_costs, swept.inverse_squares, pair_weights)
         features += [weights.sum(1, keepdim=True), (pair_weights.sum(1) + 1e-4).sqrt()]
 
-    last = weightings[-1]
-    shares = ((seen + 1e-3) * (double(last) if last.shape[-1] > 1 else last))[:, :, None]
-    shares = shares / shares.sum(1, keepdim=True)
-    mean = (shares * colours).sum(1)  # [B, 3, D, h, w]: the picture, were the surface at this disparity
-    variance = (shares * (colours - mean[:, None]).square_()).sum((1, 2))
-    grey = mean.mean(1)
-    local_grey = blur(halve(grey))
-    texture = (blur(halve(grey**2)) - local_grey**2).relu()
-    features += [
-        3 * halve(mean) - 1.5,
-        _by_cell(log_scale(variance)),
-        8 * (_by_cell(grey) - local_grey[:, None]),
-        log_scale(texture)[:, None],
-        coverage(cell_seen * weightings[0])[:, None],
+    shares = (swept.seen + 1e-3).mul_(weightings[-1])
+    shares /= shares.sum(1, keepdim=True)
+    mean = weighted_sum(swept.colours, shares[:, :, None])  # [B, 3, D, S, y, x]: the picture, were the surface here
+    variance = weighted_sum(squared_length(swept.colours, 2), shares).sub_(squared_length(mean, 1))
+    grey = mean.mean(1, keepdim=True)
+    local_grey = blur(cell_mean(grey))
+    texture = (blur(cell_mean(grey**2)) - local_grey**2).relu()
+    return [
+        *features,
+        3 * cell_mean(mean) - 1.5,
+        log_scale(variance)[:, None].transpose(1, 3),  # a cell's pixels become channels
+        (grey - local_grey).mul_(8).transpose(1, 3),
+        log_scale(texture),
+        coverage(swept.cell_seen * weightings[0])[:, None],
     ]
-    return torch.cat(features, 1)
+
+
+INPUT_FEATURES = 9  # that `describe_inputs` gives
 
 
 @torch.no_grad()
 def describe_inputs(swept: Sweep, shares: Tensor) -> list[Tensor]:
-    """Features [B, V, D, h / 2, w / 2] of how each input fits the others, who count by `shares` of that shape."""
-    colours, seen, costs = swept
-    count = colours.shape[1]
-    pairs = _pairs(count)
+    """Features [B, V, D, 1, y, x] of how each input fits the others, who count by `shares` of that shape."""
+    count = shares.shape[1]
     rows = []
     for view in range(count):
-        own = [(number, i + j - view) for number, (i, j) in enumerate(pairs) if view in (i, j)]
-        in_window = torch.stack([costs[:, number, 1] for number, _ in own], 1)
+        own = [(number, i + j - view) for number, (i, j) in enumerate(pairs_of(count)) if view in (i, j)]
+        log_costs = torch.stack([swept.log_costs[:, number, 1] for number, _ in own], 1)  # those of the windows
+        inverse_squares = torch.stack([swept.inverse_squares[:, number, 1] for number, _ in own], 1)
         weights = torch.stack([shares[:, other] for _, other in own], 1)
-        rows.append(torch.stack(_summaries(in_window.log(), in_window.reciprocal().square_(), weights)))
-    usual, least = torch.stack(rows, 2)
-    deviation = colours - (double(shares)[:, :, None] * colours).sum(1, keepdim=True)
-    tint = (6 * halve(deviation)).unbind(2)
-    distance = halve(deviation.square_().sum(2))
-    return [usual, least, log_scale(distance), log_scale(blur(distance)), halve(seen), 2 * shares, *tint]
+        rows.append(summarise(log_costs, inverse_squares, weights))
+    usual, least = (torch.stack(column, 1) for column in zip(*rows, strict=True))
+    deviation = swept.colours - weighted_sum(swept.colours, shares[:, :, None])[:, None]
+    tint = cell_mean(deviation).mul_(6).unbind(2)
+    distance = cell_mean(squared_length(deviation, 2))
+    return [usual, least, log_scale(distance), log_scale(blur(distance)), swept.cell_seen, 2 * shares, *tint]
 
 
 @torch.no_grad()
 def quantiles(probabilities: Tensor, count: int) -> Tensor:
-    """Places [B, count, h, w], from 0 to 1 along D, that share probabilities [B, D, h, w] evenly."""
+    """Places [B, count, ...], from 0 to 1 along D, that share probabilities [B, D, ...] evenly."""
     bins = probabilities.shape[1]
     probabilities = probabilities.movedim(1, -1).contiguous()
     cumulative = probabilities.cumsum(-1)
@@ -545,20 +603,20 @@ def quantiles(probabilities: Tensor, count: int) -> Tensor:
     index = torch.searchsorted(cumulative, levels.contiguous()).clamp(max=bins - 1)
     short_of_end = (cumulative.gather(-1, index) - levels) / probabilities.gather(-1, index)
     places = (index + 0.5 - short_of_end) / (bins - 1)  # a bin's middle is at a whole number
-    return places.clamp(0, 1).movedim(-1, 1)
+    return places.clamp(0, 1).movedim(-1, 1).contiguous()
 
 
 def interpolate(values: Tensor, places: Tensor) -> Tensor:
-    """Values [B, D, h, w] at places [B, K, h, w], from 0 to 1 along D."""
+    """Values [B, D, ...] at places [B, K, ...], from 0 to 1 along D."""
     last = values.shape[1] - 1
     before = (places * last).long().clamp(max=last - 1)
     return torch.lerp(values.gather(1, before), values.gather(1, before + 1), places * last - before)
 
 
 def parallax(disparity: Tensor, rays: Tensor, positions: Tensor, focal: Tensor) -> Tensor:
-    """Which way and how fast [B, V, 2, h, w] the line from a surface to each input crosses the target's image.
+    """Which way and how fast [B, V, 2, y, x] the line from a surface to each input crosses the target's image.
 
-    The unit is pixels for each unit of disparity gained. `disparity` [B, 1, h, w] is the surface's.
+    The unit is pixels for each unit of disparity gained. `disparity` [B, 1, y, x] is the surface's.
     """
     sideways, ahead = positions[..., None, None].split([2, 1], 2)
     depth_ratio = (1 - ahead * disparity[:, None]).clamp(min=0.2)  # the input's over the target's
@@ -567,26 +625,27 @@ def parallax(disparity: Tensor, rays: Tensor, positions: Tensor, focal: Tensor) 
 
 @torch.no_grad()
 def visibility(surface: Tensor, candidates: Tensor, motion: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether each input sees points at disparities [B, D, h, w], given a surface [B, 1, h, w] and its `parallax`.
+    """Whether each input sees points at disparities [B, K, y, x], given a surface [B, 1, y, x] and its `parallax`.
 
-    All are given by cells. Both answers are [B, V, D, h, w], from 0 (hidden) to 1: the first takes the surface for a
-    solid's front, as horizon mapping does (Max 1988), and the second for a thin sheet that a line may pass behind.
+    Both answers are [B, V, K, y, x], from 0 (hidden) to 1: the first takes the surface for a solid's front, as horizon
+    mapping does (Max 1988), and the second for a thin sheet that a line may pass behind.
     """
     height, width = surface.shape[2:]
-    speed = motion.norm(dim=2, keepdim=True) + 1e-6
-    across, down = (motion / speed).split(1, 2)  # [B, V, 1, h, w]
+    speed = squared_length(motion, 2).sqrt()[:, :, None] + 1e-6
+    across, down = (motion / speed).split(1, 2)  # [B, V, 1, y, x]
     columns = ramp(width, 1 / width - 1, 1 - 1 / width, surface.device)
     rows = ramp(height, 1 / height - 1, 1 - 1 / height, surface.device)[:, None]
+    surfaces = surface[:, None].expand_as(speed).flatten(0, 1)
     own = candidates[:, None] * speed
     horizon = torch.full_like(speed, -torch.inf)
     clearance = torch.full_like(own, 2.0)
     for step in STEPS_ASIDE:
-        grid = torch.stack([columns + across * step / width, rows + down * step / height], -1)
-        there = F.grid_sample(surface, grid.flatten(1, 3), padding_mode="border", align_corners=False)
-        grazing = there.view(speed.shape) * speed - step  # a line from this disparity, in pixels, touches it there
-        horizon = torch.maximum(horizon, grazing)
-        clearance = torch.minimum(clearance, (own - grazing).abs_() / (1 + step / 5))
-    return (own - horizon).sigmoid(), clearance / 2
+        grid = torch.cat([columns.add(across, alpha=step / width), rows.add(down, alpha=step / height)], 2)
+        there = F.grid_sample(surfaces, grid.flatten(0, 1).movedim(1, -1), padding_mode="border", align_corners=False)
+        grazing = there.view(speed.shape).mul_(speed).sub_(step)  # a line from this disparity, in pixels, touches it
+        horizon.clamp_(min=grazing)
+        clearance.clamp_(max=(own - grazing).abs_().div_(1 + step / 5))
+    return own.sub_(horizon).sigmoid_(), clearance.div_(2)
 
 
 # ---- Model: the networks ---------------------------------------------------------------------------------------------
@@ -612,55 +671,22 @@ class UNet(nn.Module):
         if level == len(self.downs):
             return x
         coarse = self.forward(self.downs[level](x).relu_(), level + 1)
-        x = x + F.interpolate(self.ups[level](coarse), x.shape[2:])
-        return x + self.on_way_up[level](x.relu())
+        x = F.interpolate(self.ups[level](coarse), x.shape[2:]).add_(x)
+        return self.on_way_up[level](x.relu()).add_(x)
 
 
+PLANES_AT_ONCE = 4  # in a rendering; as many pixels as one candidate has
 LOGIT_GAIN = 4  # lets the choice of a depth sharpen in few steps
 
 
-class Planes(NamedTuple):
-    """What the first sweep sees."""
-
-    features: Tensor  # [B, C, D, h / 4, w / 4]: mostly, how well the inputs agree
-    colours: Tensor  # [B, V, 3, D, h / 2, w / 2]: the inputs' on the planes,
-    trust: Tensor  # [B, V, D, h / 2, w / 2]: and how far each counts
-
-
-class Rendering(NamedTuple):
-    image: Tensor  # [B, 3, h, w]
-    log_probability: Tensor  # [B, D, h / 2, w / 2]: that the surface lies on each plane
-    planes: Planes
-
-
-def ready_to_warp(frustum: Frustum) -> tuple[Tensor, Tensor]:
-    """The inputs as floats [B, V, 4, H, W], and projections [B, V, 3, 4] that hold for them at any resolution."""
-    images = frustum.images.movedim(-1, 2) / 255
-    return images, normalised(frustum.projections, *images.shape[-2:])
-
-
-def disparity_at(places: Tensor, frustum: Frustum) -> Tensor:
-    """Disparities [B, D, h, w] at places from 0 (far) to 1 (near). A frustum's unit of length is its nearest depth."""
-    far = frustum.far.view(-1, 1, 1, 1)
-    return far + (1 - far) * places
-
-
-def sweep_planes(frustum: Frustum, places: Tensor) -> Planes:
-    """Warp the inputs, at half size, onto planes at `places` [D, 1, 1] from 0 (far) to 1 (near)."""
-    images, projections = ready_to_warp(frustum)
-    evenly, by_closeness = weightings(frustum.positions, frustum.presence)
-    swept = sweep(halve(images), projections, halve(frustum.rays), disparity_at(places, frustum))
-    features = describe(swept, [evenly, by_closeness])
-    features = torch.cat([features, (2 * places - 1).expand_as(features[:, :1])], 1)
-    trust = (swept.seen + 0.01) * evenly  # never quite 0, as the loss divides by its sum
-    return Planes(features, swept.colours, trust)
+def mix_channels(layer: nn.Linear, x: Tensor) -> Tensor:
+    """A linear layer on the channels of x [B, C, N]. A plain product would first copy them to the last axis."""
+    mixed = torch.bmm(layer.weight.expand(len(x), -1, -1), x)
+    return mixed if layer.bias is None else mixed.add_(layer.bias[:, None])
 
 
 class DepthNetwork(nn.Module):
-    """A cost volume's features [B, C, D, h / 2, w / 2] to a logit for each disparity of each pixel, [B, D, h, w].
-
-    Here h x w are a sweep's own pixels, which for the first are half the target's.
-    """
+    """A cost volume's features to a logit for each disparity of each pixel, [B, D, S, y, x]."""
 
     def __init__(self, features: int, widths: list[int], stride: tuple[int, int, int], cost_gain: float) -> None:
         super().__init__()
@@ -670,14 +696,21 @@ class DepthNetwork(nn.Module):
         self.to_logits = nn.Linear(widths[0], 4)  # one for each pixel of a cell
         self.to_logits.weight.data *= 0.1  # so that it starts as a plain sweep, which trusts the cost
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, parts: Iterable[list[Tensor]]) -> Tensor:
+        """Each part has the features [B, C, few, 1, y, x] of a few of the disparities."""
+        lifted, costs = [], []
+        for part in parts:
+            features = torch.cat(part, 1)
+            B, _, few, _, y, x = features.shape
+            rows = torch.baddbmm(self.lift.bias, features.flatten(2).mT, self.lift.weight.T.expand(B, -1, -1))
+            lifted.append(rows.relu_().view(B, few, y, x, -1).movedim(1, 3))
+            costs.append(self.cost_gain * features[:, COST])  # how much the inputs disagree
+
         # Channels are last in memory. Disparities are the last axis, as a CPU convolves a lone volume ten times more
         # slowly if its first axis is short.
-        features = features.permute(0, 3, 4, 2, 1)  # [B, h / 2, w / 2, D, C]
-        hidden = self.unet(self.lift(features).relu().movedim(-1, 1)).movedim(1, -1)
-        cost = features[..., COST, None]  # how much the inputs disagree
-        logits = LOGIT_GAIN * self.to_logits(hidden).float() - self.cost_gain * cost  # [B, h / 2, w / 2, D, 4]
-        return F.pixel_shuffle(logits.permute(0, 3, 4, 1, 2), 2)[:, :, 0]
+        hidden = self.unet(torch.cat(lifted, 3).contiguous().movedim(-1, 1)).movedim(1, -1)  # [B, y, x, D, C]
+        logits = self.to_logits(hidden).float().permute(0, 3, 4, 1, 2).contiguous()
+        return LOGIT_GAIN * logits - torch.cat(costs, 1)
 
 
 class InputNetwork(nn.Module):
@@ -691,13 +724,25 @@ class InputNetwork(nn.Module):
         self.to_logit = nn.Linear(width, 1, bias=False)
 
     def forward(self, features: list[Tensor], shares: Tensor) -> tuple[Tensor, Tensor]:
-        """Better `shares` [B, V, K, h / 2, w / 2], and a summary [B, C, K, h / 2, w / 2] of features of that shape."""
-        shares = shares[..., None]
-        hidden = self.lift(torch.stack(features, -1)).relu_()
-        consensus = (shares * hidden).sum(1, keepdim=True)
-        hidden = (self.from_own(hidden) + self.from_all(consensus)).relu_()
-        shares = (2 * self.to_logit(hidden).float() + shares.log()).softmax(1)
-        return shares[..., 0], (shares * hidden).sum(1).movedim(-1, 1)
+        """Better `shares` [B, V, K, 1, y, x], and a summary [B, C, K, 1, y, x] of features of that shape."""
+        shape = shares.shape
+        guess = shares.flatten(2)[:, :, None]  # [B, V, 1, N]
+        by_input = zip(*(feature.flatten(2).unbind(1) for feature in features), strict=True)
+        hidden = [mix_channels(self.lift, torch.stack(own, 1)).relu_() for own in by_input]  # each [B, C, N]
+        consensus = mix_channels(self.from_all, sum_of_products(hidden, guess.unbind(1)))
+        hidden = [mix_channels(self.from_own, own).add_(consensus).relu_() for own in hidden]
+        logits = torch.stack([mix_channels(self.to_logit, own) for own in hidden], 1)
+        better = (2 * logits.float() + guess.log()).softmax(1)
+        return better.view(shape), sum_of_products(hidden, better.unbind(1)).unflatten(2, shape[2:])
+
+
+def as_image(features: list[Tensor]) -> Tensor:
+    """Features [B, C, S, y, x] as one image [B, C, h, w]. Its channels are last in memory, for convolutions."""
+    return from_cells(torch.cat(features, 1)).contiguous(memory_format=torch.channels_last)
+
+
+def at_each_pixel(layer: nn.Linear, image: Tensor) -> Tensor:
+    return F.conv2d(image, layer.weight[..., None, None], layer.bias)
 
 
 class Blender(nn.Module):
@@ -720,42 +765,78 @@ class Blender(nn.Module):
         self.correct = nn.Sequential(nn.Conv2d(width + 3, width, 3, padding=1), nn.ReLU(), to_colour)
 
     def forward(self, colours: Tensor, log_prior: Tensor, view_clues: Tensor, pixel_clues: Tensor) -> Tensor:
-        """An image [B, 3, h, w] from `colours` [B, V, 3, h, w].
+        """An image [B, 3, h, w] from `colours` [B, V, 3, S, y, x].
 
-        `log_prior` is [B, V, 1, h, w], `view_clues` [B, V, C, h, w] and `pixel_clues` [B, C, h, w].
+        `log_prior` is [B, V, 1, S, y, x], `view_clues` [B, V, C, S, y, x] and `pixel_clues` [B, C, S, y, x].
         """
         prior = log_prior.softmax(1)
-        mean = (prior * colours).sum(1, keepdim=True)
+        mean = weighted_sum(colours, prior)
         centred = 3 * mean - 1.5  # this and the other gains bring each feature to about 1
-        deviation = colours - mean
-        distance = log_scale(deviation.square().sum(2, keepdim=True))
-        views = torch.cat([8 * deviation, distance, 2 * prior, centred.expand_as(colours), view_clues], 2)
-        hidden = self.from_view(views.flatten(0, 1).contiguous(memory_format=torch.channels_last)).relu_()
-        hidden = hidden.movedim(1, -1).unflatten(0, colours.shape[:2])  # [B, V, h, w, C]
+        hidden = []  # for each input, [B, C, h, w]
+        for own, share, clues in zip(colours.unbind(1), prior.unbind(1), view_clues.unbind(1), strict=True):
+            deviation = own - mean
+            distance = 0.4 * (squared_length(deviation, 1)[:, None] + NOISE / 2).log() + 2
+            hidden.append(self.from_view(as_image([8 * deviation, distance, 2 * share, centred, clues])).relu_())
 
-        pooled = (hidden * prior.movedim(2, -1)).sum(1)
-        summary = torch.cat([pooled, centred[:, 0].movedim(1, -1), pixel_clues.movedim(1, -1)], -1)
-        context = self.context(summary.movedim(-1, 1)).movedim(1, -1)
-        hidden = (self.mix(hidden) + context[:, None]).relu_()
-        weights = (3 * self.to_logit(hidden).float() + log_prior.movedim(2, -1)).softmax(1)  # [B, V, h, w, 1]
-        blend = (weights.movedim(-1, 2) * colours).sum(1)
+        pooled = sum_of_products(hidden, from_cells(prior).unbind(1))
+        context = self.context(torch.cat([pooled, as_image([centred, pixel_clues])], 1))
+        context = context.contiguous(memory_format=torch.channels_last)
+        hidden = [at_each_pixel(self.mix, own).add_(context).relu_() for own in hidden]
+        logits = torch.stack([self.to_logit(own.movedim(1, -1)).movedim(-1, 1) for own in hidden], 1)
+        weights = (3 * logits.float() + from_cells(log_prior)).softmax(1).unbind(1)  # each [B, 1, h, w]
+        blend = sum_of_products(from_cells(colours).unbind(1), weights)
 
         detail = 8 * (blend - blur(blur(blend)))  # which interpolation and averaging have weakened
-        summary = torch.cat([(weights * hidden).sum(1), detail.movedim(1, -1)], -1)
-        return blend + self.correct(summary.movedim(-1, 1)).float() / 4
+        detail = detail.contiguous(memory_format=torch.channels_last)
+        return blend + self.correct(torch.cat([sum_of_products(hidden, weights), detail], 1)).float() / 4
+
+
+# ---- Model: the cascade ----------------------------------------------------------------------------------------------
 
 
 class Candidates(NamedTuple):
-    """What the first sweep hands to the second. Each tensor ends in h / 2 and w / 2."""
+    """What the first sweep hands to the second, for each of its cells. Each tensor ends in [1, y, x]."""
 
-    disparity: Tensor  # [B, K, ...]
-    log_prior: Tensor  # [B, K, ...]
-    surface: Tensor  # [B, 1, ...]: the expected disparity
-    offset: Tensor  # [B, K, ...]: from that surface, in pixels of parallax, compressed by asinh
-    roughness: Tensor  # [B, K, ...]: the same, from a smoothed surface
-    speed: Tensor  # [B, V, 1, ...]: each input's parallax, in pixels for each unit of disparity
+    disparity: Tensor  # [B, 1, K, ...]
+    log_prior: Tensor  # [B, 1, K, ...]
+    offset: Tensor  # [B, 1, K, ...]: from the expected surface, in pixels of parallax, compressed by asinh
+    roughness: Tensor  # [B, 1, K, ...]: the same, from a smoothed surface
     past_solid: Tensor  # [B, V, K, ...]: whether each input sees the candidate, if the surface is a solid's front,
     past_sheet: Tensor  # and if it is a thin sheet
+
+
+class Proposal(NamedTuple):
+    candidates: Candidates
+    surface: Tensor  # [B, 1, 1, y, x]: the expected disparity
+    speed: Tensor  # [B, V, 1, 1, y, x]: each input's parallax, in pixels for each unit of disparity
+
+
+class Rendering(NamedTuple):
+    image: Tensor  # [B, 3, h, w]
+    disparity: Tensor  # [B, h, w], in the frustum's unit
+    log_probability: Tensor  # [B, D, S, h / 4, w / 4]: that the surface lies on each plane of the first sweep
+    planes: Sweep | None = None  # that sweep, for the loss
+
+
+def disparity_at(places: Tensor, frustum: Frustum) -> Tensor:
+    """Disparities [B, D, y, x] at places from 0 (far) to 1 (near). A frustum's unit of length is its nearest depth."""
+    far = frustum.far.view(-1, 1, 1, 1)
+    return far + (1 - far) * places
+
+
+def sweeper(frustum: Frustum, at_half_size: bool = False) -> Callable[[Tensor], Sweep]:
+    """`sweep`, as a function of the disparities alone."""
+    images = frustum.images.movedim(-1, 2).contiguous() / 255
+    projections = normalised(frustum.projections, *images.shape[-2:])  # so they hold at any resolution
+    rays = frustum.rays
+    if at_half_size:
+        images, rays = halve(images), halve(rays)
+    return partial(sweep, images, projections, to_cells(rays))
+
+
+def describe_planes(swept: Sweep, places: Tensor, frustum: Frustum) -> list[Tensor]:
+    features = describe(swept, list(weightings(frustum)))
+    return [*features, (2 * places[:, None] - 1).expand_as(features[-1])]
 
 
 class Cascade(nn.Module):
@@ -780,25 +861,46 @@ class Cascade(nn.Module):
         return ramp(self.args.planes, 0, 1, frustum.far.device)[:, None, None]
 
     def forward(self, crops: Crops) -> Rendering:
-        planes = sweep_planes(crops.frustum, self.places(crops.frustum))
-        log_probability = self.coarse(planes.features).log_softmax(1)
-        return Rendering(self.finish(log_probability.detach(), crops.frustum), log_probability, planes)
+        frustum = crops.frustum
+        places = self.places(frustum)
+        planes = sweeper(frustum, at_half_size=True)(disparity_at(places, frustum)[:, :, None])
+        log_probability = self.coarse([describe_planes(planes, places, frustum)]).log_softmax(1)
+        image, disparity = self.finish(log_probability.detach(), frustum, at_once=self.args.candidates)
+        return Rendering(image, disparity, log_probability, planes)
 
-    def render(self, frustum: Frustum) -> Tensor:
-        """The same image in less memory, as it sweeps a few planes at a time and keeps only their features."""
-        features = [sweep_planes(frustum, few).features for few in self.places(frustum).split(4)]
-        return self.finish(self.coarse(torch.cat(features, 2)).log_softmax(1), frustum)
+    def render(self, frustum: Frustum) -> Rendering:
+        """The same, a few disparities at a time. That takes less memory, and so less time too."""
+        sweep_at = sweeper(frustum, at_half_size=True)
+        parts = (
+            describe_planes(sweep_at(disparity_at(places, frustum)[:, :, None]), places, frustum)
+            for places in self.places(frustum).split(PLANES_AT_ONCE)
+        )
+        log_probability = self.coarse(parts).log_softmax(1)
+        return Rendering(*self.finish(log_probability, frustum, at_once=1), log_probability)
 
-    def finish(self, log_probability: Tensor, frustum: Frustum) -> Tensor:
-        """The image [B, 3, h, w], by a second sweep at full size through each pixel's likely disparities."""
-        images, projections = ready_to_warp(frustum)
-        candidates = self.propose(log_probability, frustum)
-        swept = sweep(images, projections, frustum.rays, double(candidates.disparity))
-        probability, shares = self.weigh(swept, candidates, frustum)
-        return self.blend(swept, probability, shares, candidates, frustum)
+    def finish(self, log_probability: Tensor, frustum: Frustum, at_once: int) -> tuple[Tensor, Tensor]:
+        """The image and its disparities, by a second sweep at full size through each pixel's likely disparities."""
+        proposal = self.propose(from_cells(log_probability), frustum)
+        candidates = proposal.candidates
+        sweep_at = sweeper(frustum)
+        found = []
 
-    def propose(self, log_probability: Tensor, frustum: Frustum) -> Candidates:
-        """K disparities for each pixel, from the first sweep's distribution p over the planes.
+        def examine(first: int) -> list[Tensor]:
+            few = Candidates(*(values[:, :, first : first + at_once] for values in candidates))
+            swept = sweep_at(few.disparity[:, 0])
+            features, shares = self.weigh_inputs(swept, few, frustum)
+            found.append((swept.colours, swept.seen, shares))
+            return features
+
+        logits = self.fine(map(examine, range(0, self.args.candidates, at_once)))
+        probability = (logits + candidates.log_prior[:, 0]).softmax(1)  # [B, K, S, y, x]
+        colours, seen, shares = (torch.cat(parts, -4) for parts in zip(*found, strict=True))
+        image = self.blend(colours, seen, shares, probability, proposal, frustum)
+        sharper = (2 * probability.detach().log()).softmax(1)  # so that few points hang between two surfaces
+        return image, from_cells(weighted_sum(candidates.disparity[:, 0], sharper))
+
+    def propose(self, log_probability: Tensor, frustum: Frustum) -> Proposal:
+        """K disparities for each cell, from the first sweep's distribution p [B, D, y, x] over the planes.
 
         They stand at quantiles of sqrt(p), so that a second surface gets some too. A prior of sqrt(p) then restores p.
         """
@@ -809,71 +911,83 @@ class Cascade(nn.Module):
         disparity = disparity_at(places, frustum)
         log_prior = interpolate(log_sqrt_p, places)
 
-        _, by_closeness = weightings(frustum.positions, frustum.presence)
+        _, by_closeness = weightings(frustum)
         motion = parallax(surface, halve(frustum.rays), frustum.positions, frustum.focal)
-        speed = motion.norm(dim=2, keepdim=True)
-        usual_speed = (by_closeness * speed).sum(1)
+        speed = squared_length(motion, 2).sqrt()[:, :, None]
+        usual_speed = weighted_sum(speed, by_closeness[..., 0])
         offset = ((disparity - surface) * usual_speed).asinh()
         roughness = ((disparity - blur(surface)) * usual_speed).asinh()
-        past_solid, past_sheet = visibility(surface, disparity, motion)
-        return Candidates(disparity, log_prior, surface, offset, roughness, speed, past_solid, past_sheet)
+        for_all_inputs = [values[:, None] for values in (disparity, log_prior, offset, roughness)]
+        candidates = [values.unsqueeze(-3) for values in (*for_all_inputs, *visibility(surface, disparity, motion))]
+        return Proposal(Candidates(*candidates), surface.unsqueeze(-3), speed.unsqueeze(-3))
 
-    def weigh(self, swept: Sweep, candidates: Candidates, frustum: Frustum) -> tuple[Tensor, Tensor]:
-        """Each candidate's probability [B, K, h, w], and each input's share [B, V, K, h, w] of its colour."""
-        evenly, by_closeness = weightings(frustum.positions, frustum.presence)
+    def weigh_inputs(self, swept: Sweep, candidates: Candidates, frustum: Frustum) -> tuple[list[Tensor], Tensor]:
+        """The candidates' features, and each input's share [B, V, K, 1, y, x] of their colours."""
+        evenly, by_closeness = weightings(frustum)
         # An input that seems hidden keeps a little weight, as the first surface may be wrong.
         by_visibility = by_closeness * (0.03 + candidates.past_solid) * (0.3 + 0.7 * candidates.past_sheet)
-        guess = F.normalize((halve(swept.seen) + 1e-3) * by_visibility, p=1, dim=1)
+        guess = (swept.cell_seen + 1e-3) * by_visibility
+        guess /= guess.sum(1, keepdim=True)
         about_inputs = [*describe_inputs(swept, guess), candidates.past_solid, candidates.past_sheet]
         shares, summary = self.inputs(about_inputs, guess)
 
-        costs = describe(swept, [evenly, by_closeness, by_visibility])
+        features = describe(swept, [evenly, by_closeness, by_visibility])
         prior = candidates.log_prior.clamp(min=-5) / 1.5 + 1  # on a scale of about -2 to 1
-        about_candidates = torch.stack([prior, candidates.offset, candidates.roughness], 1)
-        logits = self.fine(torch.cat([costs, about_candidates, summary], 1))
-        return (logits + double(candidates.log_prior)).softmax(1), double(shares)
+        return [*features, prior, candidates.offset, candidates.roughness, summary], shares
 
     def blend(
-        self, swept: Sweep, probability: Tensor, shares: Tensor, candidates: Candidates, frustum: Frustum
+        self, colours: Tensor, seen: Tensor, shares: Tensor, probability: Tensor, proposal: Proposal, frustum: Frustum
     ) -> Tensor:
         """Make each input's picture of the target, and hand those to the blender with clues to how good they are."""
-        evenly, by_closeness = weightings(frustum.positions, frustum.presence)
-        far = frustum.far.view(-1, 1, 1, 1)
-        joint = shares * probability[:, None] + 1e-9  # [B, V, K, h, w]: of an input and a candidate
+        candidates = proposal.candidates
+        evenly, by_closeness = weightings(frustum)
+        far = frustum.far.view(-1, 1, 1, 1, 1)
+        joint = (shares * probability[:, None]).add_(1e-9)  # [B, V, K, S, y, x]: of an input and a candidate
         total = joint.sum(2, keepdim=True)
-        colours = (swept.colours * (joint / total)[:, :, None]).sum(3)
+        colours = weighted_sum(colours, joint[:, :, None], 3) / total
 
-        sight = torch.stack([swept.seen, double(candidates.past_solid), double(candidates.past_sheet)], 2)
-        seen, visible = (sight * probability[:, None, None]).sum(3).split([1, 2], 2)
-        sweep_length = double(candidates.speed) * (1 - far[:, None])  # in pixels
-        view_clues = torch.cat([seen, visible, (sweep_length / 16).asinh()], 2)
-        offset = double(candidates.offset)
+        def expected(values: Tensor) -> Tensor:
+            return weighted_sum(values, probability[:, None], 2)[:, :, None]
+
+        seen = expected(seen)
+        sweep_length = proposal.speed * (1 - far[:, None])  # in pixels
+        visible = expected(candidates.past_solid), expected(candidates.past_sheet)
+        view_clues = torch.cat([seen, *visible, (sweep_length / 16).asinh().expand_as(seen)], 2)
         pixel_clues = [
-            (probability * offset).sum(1, keepdim=True),  # how far the second sweep moved the surface,
-            ((probability * offset**2).sum(1, keepdim=True) + 0.1).log(),  # and how unsure it is
-            (seen * by_closeness).sum(1),
+            expected(candidates.offset)[:, 0],  # how far the second sweep moved the surface,
+            (expected(candidates.offset**2)[:, 0] + 0.1).log(),  # and how unsure it is
+            weighted_sum(seen, by_closeness),
             coverage(seen * evenly),
-            double((candidates.surface - far) / (1 - far)),
+            ((proposal.surface - far) / (1 - far)).expand_as(seen[:, 0]),
         ]
         # The shares already shun what an input does not see; a weak power of `seen` softens the seams at its edges.
-        log_prior = total.log() + 0.3 * (seen + 1e-3).log() + frustum.presence.log()[..., None, None, None]
+        log_presence = frustum.presence.log().view_as(evenly)
+        log_prior = total.log() + 0.3 * (seen + 1e-3).log() + log_presence
         return self.blender(colours, log_prior, view_clues, torch.cat(pixel_clues, 1))
 
 
 # ---- Loss and optimizer ----------------------------------------------------------------------------------------------
 
 
-def surprise(log_probability: Tensor, planes: Planes, truth: Tensor) -> Tensor:
+def surprise(log_probability: Tensor, planes: Sweep, trust: Tensor, truth: Tensor) -> Tensor:
     """How a photo [B, 3, h, w] teaches depth: -log sum_d p(d) L(d), for each pixel [B, 1, h / 2, w / 2].
 
     L(d) = (the inputs' mean of 1 / error)^2 is high if any input shows the true colours on plane d, and is flat where
-    the photo has no texture.
+    the photo has no texture. `trust` [B, V, D, S, y, x] says how far each input counts.
     """
-    errors = (planes.colours - halve(truth)[:, None, :, None]).square().sum(2)  # [B, V, D, h / 2, w / 2]
-    errors = (errors + blur(errors)) / 2 + NOISE
-    log_likelihood = 2 * ((planes.trust / errors).sum(1) / planes.trust.sum(1)).log()
+    errors = from_cells(squared_length(planes.colours - to_cells(halve(truth))[:, None, :, None], 2))
+    errors = to_cells((errors + blur(errors)) / 2 + NOISE)
+    log_likelihood = 2 * ((trust / errors).sum(1) / trust.sum(1)).log()
     log_likelihood = log_likelihood - log_likelihood.amax(1, keepdim=True)
-    return -(log_probability + log_likelihood).logsumexp(1, keepdim=True)
+    return -from_cells((log_probability + log_likelihood).logsumexp(1, keepdim=True))
+
+
+def true_surprise(log_probability: Tensor, crops: Crops) -> Tensor:
+    """The cross-entropy with the true disparities, each shared between its two planes, as [B, S, h / 2, w / 2]."""
+    far = crops.frustum.far.view(-1, 1, 1, 1)
+    disparity = to_cells(crops.disparity)
+    places = ((disparity - far) / (1 - far)).clamp(0, 1)
+    return -interpolate(from_cells(log_probability), places) * (disparity > 0)
 
 
 def compute_loss(rendering: Rendering, crops: Crops, training: TrainingConfig) -> dict[str, Tensor]:
@@ -885,7 +999,11 @@ def compute_loss(rendering: Rendering, crops: Crops, training: TrainingConfig) -
     share = usable.mean((1, 2, 3)).clamp(min=1e-3)
     mse = ((rendering.image - truth).square() * usable).mean((1, 2, 3)) / share
     floor = 2e-3  # about a photo's error, so that crops that are much easier do not count for much more
-    depth_loss = (surprise(rendering.log_probability, rendering.planes, truth) * halve(usable)).mean()
+    assert rendering.planes is not None
+    evenly, _ = weightings(crops.frustum)
+    trust = (rendering.planes.seen + 0.01) * evenly  # never quite 0, as `surprise` divides by its sum
+    depth_loss = (surprise(rendering.log_probability, rendering.planes, trust, truth) * halve(usable)).mean()
+    depth_loss = depth_loss + training.true_depth_weight * true_surprise(rendering.log_probability, crops).mean()
     depth_weight = 0.3  # any value would do: the first sweep has no other gradient, and the optimizer rescales it
     loss = (mse + floor).log().mean() + depth_weight * depth_loss
     losses = {"loss": loss, "mse": mse.mean(), "depth_loss": depth_loss}
@@ -919,9 +1037,12 @@ def autocast(training: TrainingConfig, device: torch.device) -> torch.autocast:
 # ---- Evaluation, pictures and export ---------------------------------------------------------------------------------
 
 
+VOXEL_PIXELS = 2  # how many pixels wide a mesh's voxels are
+
+
 def load_model(path: Path | str, device: torch.device | str = "cpu") -> Cascade:
     """For programs: the model in a checkpoint of this script."""
-    stored = read_checkpoint(Path(path))
+    stored = read_checkpoint(or_included(Path(path)))
     with reading(path):
         model = Cascade(convert(ModelConfig, stored["config"]["model"], "model").args)
     load_state(model, stored["model"], Path(path))
@@ -943,8 +1064,11 @@ def spans(length: int, longest: int) -> list[tuple[range, slice]]:
 
 
 @torch.no_grad()
-def render_shot(model: Cascade, capture: PosedCapture, shot: Shot, tile: int = 576) -> Tensor:
-    """A full image [H, W, 3]. It is made in tiles, which bound the memory and change nothing."""
+def render_with_depth(model: Cascade, capture: PosedCapture, shot: Shot, tile: int = 1152) -> tuple[Tensor, Tensor]:
+    """An image [H, W, 3], and depths [H, W] along the camera's axis in the capture's units, which are 0 for infinity.
+
+    A large image is made in tiles, which bound the memory and change nothing.
+    """
     require(tile % STRIDE == 0 and tile > 2 * REACH, f"a tile must be a multiple of {STRIDE}, and above {2 * REACH}")
     device = next(model.parameters()).device
     height, width = shot.camera.size
@@ -953,17 +1077,37 @@ def render_shot(model: Cascade, capture: PosedCapture, shot: Shot, tile: int = 5
         tiles = []
         for columns, kept_columns in spans(width, tile):
             frustum = to_device(take(cut_frustum(capture, shot, rows, columns), None), device)
-            tiles.append(model.eval().render(frustum)[0, :, kept_rows, kept_columns])
+            rendering = model.eval().render(frustum)
+            tiles.append(torch.cat([rendering.image[0], rendering.disparity])[:, kept_rows, kept_columns])
         strips.append(torch.cat(tiles, 2))
-    return torch.cat(strips, 1).movedim(0, -1).clamp(0, 1)
+    image, disparity = torch.cat(strips, 1).movedim(0, -1).split([3, 1], -1)
+    _, nearest = shot.disparities
+    depth = torch.where(disparity > 1e-3, 1 / (nearest * disparity), 0)
+    return image.clamp(0, 1), depth[..., 0]
 
 
-def predict_photo(model: Cascade, capture: PosedCapture, number: int, config: Config) -> tuple[Tensor, list[int]]:
-    """A photo as the model makes it from the nearest others, on the CPU, and those others."""
-    camera = capture.cameras[number]
-    shot = capture.shot(camera, config.data.num_input_views, without=number)
+def render_shot(model: Cascade, capture: PosedCapture, shot: Shot) -> Tensor:
+    """The image alone."""
+    image, _ = render_with_depth(model, capture, shot)
+    return image
+
+
+class Prediction(NamedTuple):
+    image: Tensor  # [H, W, 3], on the CPU
+    depth: Tensor  # [H, W]
+    inputs: list[int]
+
+
+def predict(model: Cascade, capture: PosedCapture, shot: Shot, config: Config) -> Prediction:
     with autocast(config.training, next(model.parameters()).device):
-        return render_shot(model, capture, shot).cpu(), shot.inputs.tolist()
+        image, depth = render_with_depth(model, capture, shot)
+    return Prediction(image.cpu(), depth.cpu(), shot.inputs.tolist())
+
+
+def predict_photo(model: Cascade, capture: PosedCapture, number: int, config: Config) -> Prediction:
+    """A photo as the model makes it from the nearest others."""
+    shot = capture.shot(capture.cameras[number], config.data.num_input_views, without=number)
+    return predict(model, capture, shot, config)
 
 
 def score_photo(
@@ -971,7 +1115,7 @@ def score_photo(
 ) -> dict[str, float]:
     """The scores of one photo, which `card` gets too. `index` is the capture's number in its split."""
     card = card or Scorecard()
-    predicted, inputs = predict_photo(model, capture, number, config)
+    predicted, _, inputs = predict_photo(model, capture, number, config)
     photo, *others = (torch.from_numpy(capture.view(each).image) / 255 for each in (number, *inputs))
     nearest = pictures.resized(others[0][..., :3], photo.shape[:2])
     mean_colour = torch.stack([image[..., :3].mean((0, 1)) for image in others]).mean(0)
@@ -1022,7 +1166,7 @@ def visualize(model: Cascade, captures: Captures, config: Config, max_eval: int 
             capture = captures.open(index)
             targets = capture.pool if captures.is_training or not len(capture.held_out) else capture.held_out
             number = targets[len(targets) // 2]
-            predicted, inputs = predict_photo(model, capture, number, config)
+            predicted, _, inputs = predict_photo(model, capture, number, config)
             nearest = torch.from_numpy(capture.view(inputs[0]).image[..., :3])
             truth, usable = (torch.from_numpy(capture.view(number).image) / 255).split([3, 1], -1)
             score = metrics.masked_scores(predicted, truth, usable, {}, with_ssim=False).get("psnr", math.nan)
@@ -1030,33 +1174,63 @@ def visualize(model: Cascade, captures: Captures, config: Config, max_eval: int 
     return pictures.grid(rows) if rows and not ranks.signals_received else None
 
 
-def export_renders(model: Cascade, captures: Captures, config: Config, max_eval: int | None, folder: Path) -> None:
-    """For each capture, its held-out views and a film along a path among its cameras."""
+def export_views(model: Cascade, capture: PosedCapture, numbers: Sequence[int], config: Config, folder: Path) -> None:
+    """Held-out photos as the model makes them, with their depths."""
+    allowance = Allowance(config.training.max_bad_records)
+    for number in progress(numbers, "views"):
+        with allowance.skipping(number):
+            image, depth, _ = predict_photo(model, capture, number, config)
+            name = file_name(Path(capture.photos[number].name).stem)
+            pictures.save_view(folder / f"{number:04d}_{name}.png", image, depth)
+
+
+def export_video(model: Cascade, capture: PosedCapture, config: Config, path: Path | None, folder: Path) -> None:
+    """Along the cameras in the file `path`, or else among all the photos."""
+    data = config.data
+    if path:
+        stored = [photo.camera for photo in capture.photos]
+        video = videos.video_from_file(path, stored, data.film_size, data.path_frame == "viewer")
+    else:
+        video = videos.video_among(capture.cameras, capture.depth, data.film_frames, data.film_size)
+    shots = capture.shots_along(video.cameras, data.num_input_views)
+    frames = (predict(model, capture, shot, config).image for shot in progress(shots, "video"))
+    file = folder / video.file_name(with_size=data.film_size is not None)
+    videos.save_video(file, frames, video.cameras[0].size, video.frames_a_second)
+    print(f"wrote {printable(str(file))}", flush=True)
+
+
+def export_surface(model: Cascade, capture: PosedCapture, config: Config, folder: Path) -> None:
+    """The depths at the photos' cameras, fused, in the capture's own coordinates."""
+    maps = []
+    for number, camera in progress(fusion.cameras_to_fuse(capture.cameras).items(), "depth maps"):
+        shot = capture.shot(camera, config.data.num_input_views, without=number)
+        image, depth, _ = predict(model, capture, shot, config)
+        maps.append(fusion.DepthMap(camera, image, depth))
+    space = fusion.Ball(maps)
+    fusion.write_surface(folder, fusion.fuse(maps, space, VOXEL_PIXELS * space.pixel, config.data.max_faces))
+
+
+def export(model: Cascade, captures: Captures, config: Config, args: argparse.Namespace, folder: Path) -> None:
+    """--render and --export. Only the views hold photos out: a video and a mesh score nothing, so they use all."""
     data = config.data
     allowance = Allowance(config.training.max_bad_records)
-    written = 0
-    for index, capture, targets in captures.for_this_rank(max_eval, allowance):
-        place = folder / captures.export_name(index)
-        for number in progress(targets, f"{captures.name(index)}: views"):
-            with allowance.skipping(index):
-                predicted, _ = predict_photo(model, capture, number, config)
-                name = f"{number:04d}_{file_name(Path(capture.photos[number].name).stem)}.png"
-                pictures.save_picture(place / name, pictures.to_pillow(predicted))
-                written += 1
-        if captures.is_one_capture and ranks.rank() > 0:
-            continue
-        if data.film_frames:
-            with allowance.skipping(index), autocast(config.training, next(model.parameters()).device):
-                cameras = [capture.cameras[number] for number in capture.pool]
-                video = videos.video_among(cameras, capture.depth, data.film_frames)
-                shots = capture.shots_along(video.cameras, data.num_input_views)
-                title = f"{captures.name(index)}: film"
-                frames = (render_shot(model, capture, shot) for shot in progress(shots, title))
-                save_video(place / f"film_{len(shots)}_frames.mp4", frames, shots[0].camera.size)
-                written += 1
-        if place.exists():
-            print(f"wrote {printable(str(place))}", flush=True)
-    require(ranks.any_rank(written > 0), "nothing could be rendered")
+    is_done = False
+    for index in ranks.my_share(captures.chosen(args.max_eval)):
+        with nullcontext() if captures.is_one_capture else allowance.skipping(index):
+            capture = captures.open(index)
+            captures.check_poses(index)
+            name = captures.export_name(index)
+            if args.render and data.film_frames:
+                export_video(model, capture, config, args.path, folder / "render" / name)
+            if args.export:
+                export_surface(model, capture, config, folder / "export" / name)
+            split = capture.holding_out(data.hold_out_every)
+            if args.render and len(split.pool) >= 2:
+                limit = args.max_eval if captures.is_one_capture else None
+                numbers = split.held_out[evenly_spaced(len(split.held_out), limit)].tolist()
+                export_views(model, split, numbers, config, folder / "render" / name)
+            is_done = True
+    require(ranks.any_rank(is_done), "nothing could be exported")
 
 
 # ---- Training --------------------------------------------------------------------------------------------------------
@@ -1088,7 +1262,9 @@ def parse_args() -> argparse.Namespace:
     add("--profile", action="store_true", help="as --speed_test, with a trace and the costliest operators")
     add("--lpips", action="store_true", help="add LPIPS to the scores; implies --full-scale")
     add("--save-images", action="store_true", help="with --eval-only, keep plain PNGs; implies --full-scale")
-    add("--render", action="store_true", help="write held-out views and a video of each capture, and exit")
+    add("--render", action="store_true", help="write a video, and held-out views with their depths, and exit")
+    add("--path", type=Path, metavar="FILE", help="--render along nerfstudio's camera_path.json, or a transforms.json")
+    add("--export", action="store_true", help="write a coloured mesh and point cloud, and exit")
     overrides, rest = split_overrides(sys.argv[1:], parser)
     args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
     if args.profile and args.speed_test is None:
@@ -1099,6 +1275,7 @@ def parse_args() -> argparse.Namespace:
     require(args.checkpoint or not args.partial, "--partial needs --checkpoint FILE")
     require(args.eval_only or not args.save_images, "--save-images needs --eval-only")
     args.full_scale |= args.lpips or args.save_images
+    args.render |= args.path is not None
     return args
 
 
@@ -1233,19 +1410,19 @@ def protocol(data: DataConfig, args: argparse.Namespace) -> dict[str, Any]:
 def use_checkpoint(
     model: Cascade, config: Config, args: argparse.Namespace, device: torch.device, folder: Path
 ) -> None:
-    """--render and --eval-only."""
+    """The exports and --eval-only."""
     split = "test" if args.test else "val"
-    lpips = load_lpips(config.training.vgg, device) if args.lpips else None
     take_all = args.checkpoint is not None  # weights from elsewhere have no split of their own in a flat folder
-    held_out = open_captures(config.data, split, take_all=take_all)
     path = args.checkpoint or folder / "model.pt"
     stored = load_weights(model, path, config, partial=args.partial)
-    if held_out.is_one_capture:
-        held_out.open(0)  # it cannot be skipped
-    held_out.warn_of_trained(stored["data_files"], args.max_eval)
-    if args.render:
-        export_renders(model, held_out, config, args.max_eval, folder / "render")
+    if args.render or args.export:
+        with_all_photos = open_captures(replace(config.data, hold_out_every=0), split, take_all=take_all)
+        export(model, with_all_photos, config, args, folder)
     if args.eval_only:
+        held_out = open_captures(config.data, split, take_all=take_all)
+        held_out.check_some(Allowance(config.training.max_bad_records))
+        held_out.warn_of_trained(stored.get("data_files", torch.zeros(0)), args.max_eval)
+        lpips = load_lpips(config.training.vgg, device) if args.lpips else None
         card = Scorecard(lpips, folder if args.save_images else None)
         scores = evaluate(model, held_out, config, args.max_eval, verbose=True, card=card)
         require(scores, "nothing could be scored")
@@ -1263,14 +1440,15 @@ def main() -> None:
         return
     training = config.training
     split = "test" if args.test else "val"
-    omit_seed_folder = args.checkpoint and args.render  # seedN/ is for a run, and this only exports given weights
-    needs_run = (args.eval_only or args.render) and not args.checkpoint
+    exports = args.render or args.export
+    omit_seed_folder = args.checkpoint and exports  # seedN/ is for a run, and this only exports given weights
+    needs_run = (args.eval_only or exports) and not args.checkpoint
     folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed, needs_run)
     device = init_ddp()
     torch.manual_seed(seed_from(config.seed, "weights"))
     model = Cascade(config.model.args).to(device)
     describe_model(model, args.print_model)
-    if args.eval_only or args.render:
+    if args.eval_only or exports:
         use_checkpoint(model, config, args, device, folder)
         return
 
@@ -1294,7 +1472,7 @@ def main() -> None:
     ranks.say(f"data: {len(train_set):,} train and {len(held_out):,} {split} captures")
     for captures in (held_out, train_set):
         captures.check_some(Allowance(training.max_bad_records))
-    epoch_size = len(train_set) * CROPS_AN_EPOCH
+    epoch_size = len(train_set) * config.data.crops_per_capture
 
     # If the folder holds a run, this restores its model, optimizer and scaler.
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}

@@ -1093,15 +1093,16 @@ def export_video(model: Field, rig: Rig, config: Config, path: Path | None, fold
         cameras = [camera.reduced(data.downscale) for camera in rig.train]
         video = videos.video_among(cameras, depth, data.film_frames, data.film_size)
     frames = (render_view(model, camera, rig.has_alpha, config).colour for camera in progress(video.cameras, "video"))
-    videos.save_video(folder / video.name, frames, video.cameras[0].size, video.frames_a_second)
-    ranks.say(f"wrote {folder / video.name}")
+    file = folder / video.file_name()
+    videos.save_video(file, frames, video.cameras[0].size, video.frames_a_second)
+    ranks.say(f"wrote {file}")
 
 
 def export_surface(model: Field, rig: Rig, config: Config, folder: Path) -> None:
     """What the training views show, fused, in the capture's own coordinates."""
     cameras = fusion.cameras_to_fuse([camera.reduced(config.data.downscale) for camera in rig.train])
     maps = []
-    for camera in progress(cameras, "depth maps"):
+    for camera in progress(cameras.values(), "depth maps"):
         out = render_view(model, camera, rig.has_alpha, config)
         maps.append(fusion.DepthMap(camera, out.colour, out.depth[..., 0]))
     surface = fusion.fuse(maps, deepcopy(model.space).cpu(), model.grid.width, config.data.max_faces)

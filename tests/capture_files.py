@@ -4,9 +4,12 @@ Every photo is black, but for a dot where MARK is seen.
 """
 
 import json
+import math
 
 import numpy as np
 
+from common.data.posed_capture import PosedCapture
+from common.formats.capture import Capture
 from tests.scene_files import MARK, dot, pose, seen_at
 
 WIDTH, HEIGHT, FOCAL = 60, 40, 70.0
@@ -73,3 +76,18 @@ def write_llff(root, views=9, reduced=1):
         rows.append(np.r_[np.c_[down, right, -forward, position, full_size].flatten(), 3, 8])
     np.save(root / "poses_bounds.npy", rows)
     return root
+
+
+def opened(photos, downscale=1):
+    """As train_nerf.py opens them, with every photo decoded."""
+    capture = PosedCapture("", Capture(photos), max_side=math.inf, downscale=downscale)
+    assert len(capture.pixels)
+    return capture
+
+
+def moved(photo, pose):
+    return photo._replace(camera=photo.camera._replace(camera_to_world=pose))
+
+
+def all_rays(camera):
+    return camera.world_rays(np.arange(math.prod(camera.size)))

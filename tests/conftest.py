@@ -4,17 +4,28 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
+from common.evaluation.metrics import LPIPS
 from tests.jobs import MODES, SCRIPTS, Job
 
-os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "OMP_NUM_THREADS": "1"}
+torch.set_num_threads(1)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Tests of `finished` are of what the scripts share, which test_siblings.py shows to be the same in all.
+
+    So they run on train_srt.py and train_cascade.py, unless they are marked `every_script`. All but the first is slow.
+    """
+
+    def script_of(item):
+        return item.callspec.params.get("finished", "srt") if hasattr(item, "callspec") else "srt"
+
+    items[:] = [item for item in items if script_of(item) in SCRIPTS[:2] or item.get_closest_marker("every_script")]
     for item in items:
-        script = item.callspec.params.get("finished", "srt") if hasattr(item, "callspec") else "srt"
-        if script not in (SCRIPTS if item.get_closest_marker("every_script") else ["srt"]):
+        if script_of(item) != "srt":
             item.add_marker(pytest.mark.slow)
 
 
@@ -50,3 +61,17 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("TRAIN3D_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def vgg(tmp_path_factory):
+    """A folder with a VGG16 of random weights, which needs no download."""
+    folder = tmp_path_factory.mktemp("vgg")
+    generator = torch.Generator().manual_seed(0)
+    weights = {}
+    for name, weight in LPIPS().features.state_dict(prefix="features.").items():
+        weights[name] = (
+            torch.randn(weight.shape, generator=generator) * (2 / weight[0].numel()) ** 0.5 * (weight.ndim > 1)
+        )
+    save_file(weights, folder / "model.safetensors")
+    return str(folder)

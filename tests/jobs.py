@@ -16,6 +16,8 @@ from pathlib import Path
 
 import torch
 
+from tests.wall_captures import wall_cameras, write_capture
+
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests/fixtures"
 SCRIPTS = ["srt", "cascade", "nerf", "vae", "prior"]
@@ -44,7 +46,7 @@ def run_script(command, folder, outputs, environment, limits):
         resource.setrlimit(kind, (most, most))
     signal.signal(signal.SIGINT, signal.default_int_handler)
     multiprocessing.set_start_method("fork", force=True)
-    torch.set_num_threads(1)
+    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
     sys.argv = command
     try:
         runpy.run_path(command[0], run_name="__main__")
@@ -96,17 +98,20 @@ class Job:
         script.write_text(self.script.read_text().replace(line, f"{textwrap.dedent(code)}\n{line}"))
         return Job(self.name, self.folder, script, self.config)
 
-    def start(self, *words, ranks=0, torchrun=ONE_NODE, env=None, limits=None):
-        """With `ranks`, under torchrun. `limits` are for `resource.setrlimit`."""
+    def start(self, *words, ranks=0, torchrun=ONE_NODE, env=None, limits=None, **options):
+        """With `ranks`, under torchrun. `limits` are for `resource.setrlimit`, and `options` for `Popen`."""
         command = [*map(str, [self.script, self.config, "--outdir", self.folder, *words])]
         folder, environment = self.folder.parent, os.environ | ENVIRONMENT | (env or {})
         if self.name == "prior_primitives" and not (folder / "tiny_vae.pt").exists():
             (folder / "tiny_vae.pt").symlink_to(FIXTURES / "format_1/vae/model.pt")
-        if not ranks:
+        if self.name == "cascade" and not (folder / "captures").exists():
+            for seed, name in enumerate(["train/a", "train/b", "val/c", "val/d", "val/e", "test/f"]):
+                write_capture(folder / "captures" / name, wall_cameras(5, (24, 32)), seed)
+        if not ranks and not options:
             return Forked(command, folder, environment, limits or {})
-        command = [*TORCHRUN, *torchrun, f"--nproc-per-node={ranks}", *command]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen(command, text=True, cwd=folder, env=environment, **pipes)
+        launcher = [*TORCHRUN, *torchrun, f"--nproc-per-node={ranks}"] if ranks else [sys.executable]
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        return subprocess.Popen([*launcher, *command], text=True, cwd=folder, env=environment, **options)
 
     def run(self, *words, timeout=180, **options):
         result = finish(self.start(*words, **options), timeout)

@@ -53,9 +53,9 @@ def run(tmp_path, monkeypatch):
 
 
 def assert_true_cameras(capture):
-    found = np.array([photo.camera_to_world[:, 3] for photo in capture.photos])
+    found = np.array([photo.camera.camera_to_world[:, 3] for photo in capture.photos])
     assert spatial.procrustes(POSITIONS, found)[2] < 2e-3
-    assert {photo.width_height for photo in capture.photos} == {(WIDTH, HEIGHT)}
+    assert {photo.camera.size for photo in capture.photos} == {(HEIGHT, WIDTH)}
 
 
 def test_photos_get_their_cameras_and_are_only_read(tmp_path, run, capsys):

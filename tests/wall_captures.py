@@ -5,6 +5,7 @@ import json
 import numpy as np
 from PIL import Image
 
+from common.evaluation.videos import video_among
 from common.geometry.cameras import Camera
 
 CARD, WALL = 3.0, 5.0
@@ -56,3 +57,8 @@ def write_capture(root, cameras=None, seed=0, move=lambda pose: pose):
         frames.append(frame | {"file_path": f"images/{view:02d}.png", "transform_matrix": matrix.tolist()})
     (root / "transforms.json").write_text(json.dumps({"frames": frames}))
     return root
+
+
+def video_shots(capture, frames, count=4):
+    cameras = [capture.cameras[number] for number in capture.pool]
+    return capture.shots_along(video_among(cameras, capture.depth, frames).cameras, count)

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from common.core.config import differences
+from common.core.config import differences, or_included
 from common.core.errors import UserError, first_line, printable, reading, require
 from common.core.files import writing_atomically
 from common.core.migrations import upgraded
@@ -161,6 +161,7 @@ def load_weights(
     `translate` returns the state dict in another project's checkpoint, or None if it does not know the file.
     `spare` is a section of the config that may differ, and how the names start of the weights that are then left alone.
     """
+    path = or_included(path)
     advice = "name the run folder with --outdir, or the weights with --checkpoint"
     require(path.exists(), f"{path} does not exist; {advice}")
     checkpoint = read_torch_file(path)

@@ -265,6 +265,12 @@ def split_overrides(words: Sequence[str], parser: argparse.ArgumentParser) -> tu
     return overrides, rest
 
 
+def or_included(path: Path) -> Path:
+    """For configs/NAME, the package's own file if the working folder has none."""
+    is_included = not path.exists() and path.parent == Path("configs") and (CONFIGS / path.name).exists()
+    return CONFIGS / path.name if is_included else path
+
+
 def load_config(
     schema: type[T],
     path: Path,
@@ -274,8 +280,7 @@ def load_config(
     translate: Callable[[dict], dict] = dict,
 ) -> T:
     """Read and check a config. `translate` may first turn another project's keys into ours."""
-    if not path.exists() and path.parent == Path("configs") and (CONFIGS / path.name).exists():
-        path = CONFIGS / path.name  # the installed package has its own copy
+    path = or_included(path)
     require(not path.is_dir(), f"{path} is a folder; the command takes CONFIG.yaml first, then the data")
     values = read_yaml(path)
     with reading(path):

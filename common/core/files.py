@@ -44,9 +44,10 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
         file.write(content)
 
 
-def set_aside(path: Path, label: str = "1") -> Path:
-    """Rename a.txt to a.<label>.txt or, if that holds something else, to a.2.txt and so on."""
-    for suffix in itertools.chain([label], itertools.count(2)):
+def set_aside(path: Path, label: str = "") -> Path:
+    """Rename a.txt to a.1.txt, a.2.txt and so on, past those with other content; or to a.label.txt, a.label.2.txt."""
+    for number in itertools.count(1):
+        suffix = f"{label}.{number}".removesuffix(".1") if label else number
         kept = path.with_stem(f"{path.stem}.{suffix}")
         if not kept.exists() or filecmp.cmp(kept, path, shallow=False):
             break

@@ -11,8 +11,9 @@ from cachetools import LRUCache, cachedmethod
 
 from common.core.errors import UserError, require
 from common.core.files import data_folder, file_name, find_files
-from common.core.loader import SPLITS, Allowance, evenly_spaced, seed_from, split_of
+from common.core.loader import OPEN_FILES, SPLITS, Allowance, evenly_spaced, seed_from, split_of
 from common.core.ranks import my_share, warn
+from common.data.demo_captures import procedural_capture
 from common.data.posed_capture import PosedCapture, photo_cache
 from common.formats.capture import SUFFIXES, largest
 from common.formats.posed_photos import SOURCE, is_capture
@@ -39,13 +40,22 @@ class Captures:
         self.colmap_path = colmap_path
         self.is_one_capture = is_one_capture
         self.is_training = is_training
-        self.files = [_identity(folder) for folder in folders]  # tells this data from other data on a resume
+        self.files = list(map(self._identity, folders))  # tells this data from other data on a resume
         self._opened: LRUCache = LRUCache(OPEN_PHOTOS, _size_of_capture)
         self._pixels = photo_cache()
         self._checked: set[int] = set()
 
     def __len__(self) -> int:
         return len(self.folders)
+
+    def _identity(self, folder: Path) -> str:
+        """A hash of the start of one photo, which stays the same when a capture is moved, renamed or posed again."""
+        with suppress(OSError, IndexError):
+            photos = find_files(largest(folder, "images") or folder, SUFFIXES)
+            return hashlib.sha256(
+                _start_of(photos[1])
+            ).hexdigest()  # the first is held out, and should matter to no run
+        return folder.absolute().name
 
     def chosen(self, limit: int | None) -> Sequence[int]:
         """The captures to evaluate or film, if there may be only `limit`."""
@@ -88,13 +98,15 @@ class Captures:
         """Tells apart captures of one name, and one capture at two sizes."""
         return f"{file_name(self.name(index))}_{file_name(self.files[index])[:6]}_{self.max_side}px"
 
-    @cachedmethod(lambda self: self._opened)
-    def open(self, index: int) -> PosedCapture:
-        folder = self.folders[index]
+    def _read(self, folder: Path) -> PosedCapture:
         try:
             return PosedCapture.read(folder, self.max_side, self.hold_out_every, self.colmap_path, self._pixels)
         except OSError as error:
             raise UserError(f"{folder}: {error}") from error
+
+    @cachedmethod(lambda self: self._opened)
+    def open(self, index: int) -> PosedCapture:
+        return self._read(self.folders[index])
 
     def check_poses(self, index: int) -> None:
         """Warn, once, if a capture's photos agree at no depth. A large training set checks only those in doubt."""
@@ -123,6 +135,33 @@ class Captures:
             warn(f"these weights were trained on {len(names)} of the captures, so scores flatter: {', '.join(names)}")
 
 
+class DemoCaptures(Captures):
+    """Procedural ones, which are made from their names when they are opened."""
+
+    def __init__(self, split: str, count: int, width: int, hold_out_every: int) -> None:
+        """`count` for training, or else 8."""
+        names = [Path(f"{split}_{index}") for index in range(count if split == "train" else 8)]
+        super().__init__(names, width, hold_out_every, is_training=split == "train")
+        self._opened = LRUCache(2 * OPEN_FILES)
+
+    def _identity(self, folder: Path) -> str:
+        return folder.name
+
+    def _read(self, folder: Path) -> PosedCapture:
+        capture = procedural_capture(folder.name, self.max_side)
+        return PosedCapture(folder.name, capture, self.max_side, self.hold_out_every)
+
+    def contents(self, count: int = 8) -> dict[str, list[str]]:
+        """None, as tracing varies with the CPU."""
+        return {}
+
+    def check_poses(self, index: int) -> None:
+        """They are right, however plain a scene may be."""
+
+    def check_some(self, allowance: Allowance) -> None:
+        """There is no file to be at fault."""
+
+
 def _size_of_capture(capture: PosedCapture) -> int:
     return len(capture.photos) + len(capture.sparse_points) // 40  # a camera takes the memory of 40 points
 
@@ -130,14 +169,6 @@ def _size_of_capture(capture: PosedCapture) -> int:
 def _start_of(path: Path) -> bytes:
     with open(path, "rb") as file:
         return file.read(2**17)
-
-
-def _identity(folder: Path) -> str:
-    """A hash of the start of one photo, which stays the same when a capture is moved, renamed or posed again."""
-    with suppress(OSError, IndexError):
-        photos = find_files(largest(folder, "images") or folder, SUFFIXES)
-        return hashlib.sha256(_start_of(photos[1])).hexdigest()  # the first is held out, and should matter to no run
-    return folder.absolute().name
 
 
 def _subfolders(folder: Path) -> list[Path]:

@@ -84,7 +84,8 @@ def match_points(reference: View, others: list[View]) -> tuple[np.ndarray, int]:
     projections = torch.tensor(np.array([view.camera.projection_from(camera, baseline) for view in others]))
     projections = normalised(projections, *images.shape[2:]).float()
     rays = camera.rays_at(rows, columns)
-    warped = warp(images[None], projections[None], torch.tensor(rays[None]).float(), disparities.view(1, -1, 1, 1))
+    at_each_step = torch.tensor(rays[None, :, None]).float()  # [1, 2, 1, PATCH^2, N]
+    warped = warp(images[None], projections[None], at_each_step, disparities.view(1, -1, 1, 1))
     grey, usable = warped[0].unbind(1)  # [V, STEPS, PATCH^2, N]
     own = _standardised(torch.from_numpy(image[rows, columns, 0]))
     correlations = (own * _standardised(grey)).sum(-2) * (usable.amin(-2) > 0.9)

@@ -185,6 +185,7 @@ class PosedCapture:
         self.photos = capture.photos
         self.cameras = [photo.camera.reduced(downscale, max_side) for photo in self.photos]
         self.poses = poses_of(self.cameras)
+        self.max_side = max_side
         numbers = np.arange(len(self.photos))
         self.held_out = numbers[::hold_out_every] if hold_out_every else numbers[:0]
         self.pool = np.setdiff1d(numbers, self.held_out)
@@ -208,6 +209,10 @@ class PosedCapture:
         count = len(capture.pool)
         require(count >= 2, f"{folder} has too few photos: {count} that are not held out; it needs 2")
         return capture
+
+    def holding_out(self, every: int) -> "PosedCapture":
+        capture = Capture(self.photos, points=self.sparse_points)
+        return PosedCapture(f"{self.name} without every {every}", capture, self.max_side, every, cache=self.cache)
 
     def __len__(self) -> int:
         return len(self.photos)

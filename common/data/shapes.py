@@ -330,7 +330,7 @@ def _fit_file(
         raise RuntimeError(f"the fitting code failed on {source}") from error
 
 
-def _fitting_recipe(cache: Path, count: int) -> Recipe:
+def fitting_recipe(cache: Path, count: int) -> Recipe:
     code = fitting_code()
     version = str(FIT_VERSION) if code == FIT_CODE else f"{FIT_VERSION} {code}"
     return Recipe(cache, f"primitives {count} {version} {code}", partial(_fit_file, cache, count, version))
@@ -340,7 +340,7 @@ def fit_folder(root: Path, cache: Path, count: int) -> dict[str, Prepared]:
     """The fit of each mesh below `root`, by its name there. PrimX's own files are their own fits."""
     sources = ranks.on_first_rank(partial(find_data, root, (*meshes.SUFFIXES, ".pt")))
     require(sources, f"{root} holds no meshes ({' '.join(meshes.SUFFIXES)}) and no fitted primitives (.pt)")
-    fits = prepare(_fitting_recipe(cache, count), root, sources)
+    fits = prepare(fitting_recipe(cache, count), root, sources)
     lacking = [(source, fit.absent) for source, fit in fits.items() if fit.absent]
     for source, absent in lacking[:10]:
         ranks.warn(f"{source}: {', '.join(absent)} not found or not readable; plain colours stand in")

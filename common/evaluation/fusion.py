@@ -6,7 +6,6 @@ near some view's surface are visited. Points are local here, and [3, N].
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import compress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -21,7 +20,7 @@ from common.core.ranks import progress, say
 from common.formats.clouds import write_ply
 from common.formats.meshes import write_glb
 from common.geometry import camera_paths
-from common.geometry.cameras import Camera, poses_of
+from common.geometry.cameras import Camera, poses_of, rigid
 from common.geometry.surfaces import without_specks
 from common.geometry.voxels import dilate, flat_index
 
@@ -31,7 +30,7 @@ MOST_VOXELS = 400**3
 TRUNCATION = 4  # voxels
 LEAST_VIEWS = 2  # that must see a voxel
 SPECK = 0.01  # a part with under this share of the largest part's faces is a floater
-EMPTY = "the field has no surface that two views agree on; train it for longer, or check the poses"
+EMPTY = "there is no surface that two views agree on; train for longer, or check the poses"
 
 
 class Warp(Protocol):
@@ -60,11 +59,48 @@ class Surface(NamedTuple):
     colours: np.ndarray  # [V, 3], sRGB from 0 to 1
 
 
-def cameras_to_fuse(cameras: list[Camera]) -> list[Camera]:
-    """Some of the photos' cameras, as plain pinholes."""
-    cameras = list(compress(cameras, ~camera_paths.strays(poses_of(cameras))))
-    chosen = [cameras[number] for number in evenly_spaced(len(cameras), MOST_VIEWS)]
-    return [camera.without_distortion().reduced(max_side=LONGEST_SIDE) for camera in chosen]
+class Ball:
+    """A `Warp` for a caller that has none: all of space, contracted around the middle of what the views show."""
+
+    near = 0.0
+
+    def __init__(self, maps: Sequence[DepthMap]) -> None:
+        points = np.concatenate([_points_of(view)[::101] for view in maps])
+        require(len(points), EMPTY)
+        centre = np.median(points, 0)
+        unit = np.quantile(np.linalg.norm(points - centre, axis=1), 0.7).item()
+        self.frame = rigid(torch.eye(3).double() / unit, torch.tensor(-centre / unit))
+        depth = torch.cat([view.depth[view.depth > 0][::101] for view in maps]).median().item()
+        self.pixel = depth / maps[0].camera.pinhole[0] / unit  # its warped width
+
+    def warp(self, x: Tensor) -> Tensor:
+        radius = _length(x).clamp(min=1e-6)
+        return x * (radius.atan() / radius)
+
+    def unwarp(self, x: Tensor) -> Tensor:
+        radius = _length(x).clamp(min=1e-6)
+        return x * (radius.clamp(max=1.5).tan() / radius)
+
+    def is_near_enough(self, x: Tensor) -> Tensor:
+        return _length(x) < 4
+
+
+def _length(x: Tensor) -> Tensor:
+    return x.square().sum(0).sqrt()
+
+
+def _points_of(view: DepthMap) -> np.ndarray:
+    """[N, 3], in its camera's world."""
+    depth = view.depth.numpy()
+    rows, columns = depth.nonzero()
+    return view.camera.to_world(view.camera.rays_at(rows, columns), depth[rows, columns])
+
+
+def cameras_to_fuse(cameras: list[Camera]) -> dict[int, Camera]:
+    """Some of the photos' cameras, by number, as plain pinholes."""
+    numbers = np.flatnonzero(~camera_paths.strays(poses_of(cameras)))
+    chosen = numbers[evenly_spaced(len(numbers), MOST_VIEWS)].tolist()
+    return {number: cameras[number].without_distortion().reduced(max_side=LONGEST_SIDE) for number in chosen}
 
 
 def _localised(view: DepthMap, frame: Tensor) -> DepthMap:
@@ -91,9 +127,7 @@ class Volume(NamedTuple):
 
 def _surface_points(view: DepthMap, space: Warp) -> Tensor:
     """Warped, and without those that are too far to be placed."""
-    rows, columns = view.depth.numpy().nonzero()
-    points = view.camera.to_world(view.camera.rays_at(rows, columns), view.depth.numpy()[rows, columns])
-    local = torch.from_numpy(points.T).float()
+    local = torch.from_numpy(_points_of(view).T).float()
     return space.warp(local[:, space.is_near_enough(local)])
 
 
@@ -121,7 +155,7 @@ def _sightings(places: Tensor, volume: Volume, maps: Sequence[DepthMap]) -> Iter
         ratio = depth.flatten()[pixels] / z
         origin = torch.from_numpy(camera.camera_to_world[:, 3:])
         on_surface = volume.to_places(origin + (points[:, shown] - origin) * ratio)
-        ahead = (on_surface - places[:, shown]).square().sum(0).sqrt() * (ratio - 1).sign()
+        ahead = _length(on_surface - places[:, shown]) * (ratio - 1).sign()
         yield shown, pixels, torch.where(ratio > 0, ahead, math.inf)
 
 

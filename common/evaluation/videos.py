@@ -21,9 +21,14 @@ LONGEST_SIDE = 8192  # pixels; players stop there
 
 
 class Video(NamedTuple):
-    name: str  # of its file
+    stem: str
     cameras: list[Camera]
     frames_a_second: float
+
+    def file_name(self, with_size: bool = True) -> str:
+        height, width = self.cameras[0].size
+        size = f"_{width}x{height}" if with_size else ""
+        return f"{self.stem}_{len(self.cameras)}_frames{size}.mp4"
 
 
 def _with_size(camera: Camera, size: tuple[int, int]) -> Camera:
@@ -40,8 +45,7 @@ def _with_size(camera: Camera, size: tuple[int, int]) -> Camera:
 def _video(stem: str, cameras: list[Camera], size: tuple[int, int] | None, rate: float | None = None) -> Video:
     height, width = size or cameras[0].size
     require(max(height, width) <= LONGEST_SIDE, f"a video may be {LONGEST_SIDE} pixels a side; set data.film_size")
-    name = f"{stem}_{len(cameras)}_frames_{width}x{height}.mp4"
-    return Video(name, [_with_size(camera, (height, width)) for camera in cameras], rate or FRAMES_A_SECOND)
+    return Video(stem, [_with_size(camera, (height, width)) for camera in cameras], rate or FRAMES_A_SECOND)
 
 
 def video_among(cameras: list[Camera], depth: float, frames: int, size: tuple[int, int] | None = None) -> Video:

@@ -154,8 +154,7 @@ def spiral(poses: np.ndarray, depth: float, frames: int) -> np.ndarray:
 
 CROWDED = 0.02  # radians; of cameras closer than this, a video needs only one
 JUMP = 4  # a step this many times the usual one leaves what the photos show
-FASTEST = 0.015  # radians a frame
-FRAMES_A_CAMERA = 4  # at least, so that inputs have time to fade
+FASTEST = 0.1  # radians a frame
 
 
 def angles(poses: np.ndarray, others: np.ndarray, depth: float) -> np.ndarray:
@@ -199,8 +198,6 @@ def _smoothed(chain: np.ndarray, places: np.ndarray) -> np.ndarray:
 def tour(poses: np.ndarray, depth: float, frames: int) -> np.ndarray:
     """Poses at an even speed along the cameras' chain, or along its middle if the whole would be too fast."""
     chain = _chain(poses, depth)
-    first = max(len(chain) - max(frames // FRAMES_A_CAMERA, 2), 0) // 2
-    chain = chain[first : len(chain) - first]
     places = np.linspace(0, len(chain) - 1, 16 * len(chain))
     dense = _smoothed(chain, places)
     travelled = np.r_[0, angles(dense[1:], dense[:-1], depth).cumsum()]
@@ -212,22 +209,11 @@ def tour(poses: np.ndarray, depth: float, frames: int) -> np.ndarray:
 # ---- The path of a video ---------------------------------------------------------------------------------------------
 
 STRAYING = 2  # a spiral or an orbit may leave the photos by so many of the usual gaps between them
-LOOKS_AT = math.cos(math.radians(20))
 
 
 def nearest_gaps(poses: np.ndarray, others: np.ndarray, depth: float, rank: int = 0) -> np.ndarray:
     """From each pose to the nearest of the others, or to the next nearest."""
     return np.array([np.sort(angles(others, pose, depth))[rank] for pose in poses])
-
-
-def _framing_the_subject(poses: np.ndarray) -> np.ndarray:
-    """If most cameras look at one point, leave out the nearer half, which may cut the subject off."""
-    to_focus = focus_point(poses) - poses[:, :, 3]
-    distances = np.linalg.norm(to_focus, axis=1)
-    cosines = (to_focus * poses[:, :, 2]).sum(1) / (distances + 1e-12)
-    frames_it = distances > 0.98 * np.median(distances)
-    surround_it = np.median(cosines) > LOOKS_AT and not are_forward_facing(poses)
-    return poses[frames_it] if surround_it and frames_it.sum() >= 4 else poses
 
 
 def video_path(poses: np.ndarray, depth: float, frames: int) -> np.ndarray:
@@ -241,4 +227,4 @@ def video_path(poses: np.ndarray, depth: float, frames: int) -> np.ndarray:
     stops = poses[thin_out(poses, depth, least=2)]
     usual_gap = np.median(nearest_gaps(stops, stops, depth, rank=1))
     is_seen = nearest_gaps(regular, stops, depth).max() <= STRAYING * usual_gap
-    return regular if is_seen else tour(_framing_the_subject(stops), depth, frames)
+    return regular if is_seen else tour(stops, depth, frames)

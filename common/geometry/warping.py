@@ -70,17 +70,17 @@ def normalised(projections: Tensor, height: int, width: int) -> Tensor:
 
 
 def warp(images: Tensor, projections: Tensor, rays: Tensor, disparities: Tensor) -> Tensor:
-    """Images [B, V, C, H, W] at disparities [B, D, h, w] along rays [B, 2, h, w], as [B, V, C, D, h, w].
+    """Images [B, V, C, H, W] at disparities [B, ...] along rays [B, 2, ...], as [B, V, C, ...]. Those axes broadcast.
 
     `projections` [B, V, 3, 4] are normalised. A point outside an image, or behind its camera, gets a value from its
     edge. No matrix product is used, so neither autocast nor TF32 costs any precision.
     """
     B, V, C = images.shape[:3]
-    columns = projections[..., None, None, None]  # [B, V, 3, 4, 1, 1, 1]
-    ray_x, ray_y = rays[:, None, None, None].unbind(4)  # [B, 1, 1, 1, h, w]
-    at_infinity = columns[:, :, :, 0] * ray_x + columns[:, :, :, 1] * ray_y + columns[:, :, :, 2]
-    points = torch.addcmul(at_infinity, columns[:, :, :, 3], disparities[:, None, None])  # [B, V, 3, D, h, w]
-    grid = points[:, :, :2] / points[:, :, 2:].clamp(min=1e-9)
-    grid = grid.flatten(0, 1).flatten(2, 3).movedim(1, -1)
+    by_x, by_y, by_one, by_disparity = projections.view(B, V, 3, 4, *[1] * (rays.ndim - 2)).unbind(3)
+    ray_x, ray_y = rays[:, None, None].unbind(3)  # [B, 1, 1, ...]
+    at_infinity = torch.addcmul(by_one, by_x, ray_x).addcmul_(by_y, ray_y)
+    points = torch.addcmul(at_infinity, by_disparity, disparities[:, None, None])  # [B, V, 3, ...]
+    grid = points[:, :, :2] / points[:, :, 2:].clamp_(min=1e-9)
+    grid = grid.view(B * V, 2, 1, -1).movedim(1, -1)
     seen = F.grid_sample(images.flatten(0, 1), grid, padding_mode="border", align_corners=False)
     return seen.view(B, V, C, *points.shape[3:])

@@ -30,7 +30,7 @@ import torch
 
 from common.core.device import cores
 from common.data.demo_scenes import make_scene
-from tests.jobs import FIXTURES, FOREVER, ROOT, Job, finish, wait_for
+from tests.jobs import FIXTURES, FOREVER, MODES, ROOT, SCRIPTS, Job, finish, wait_for
 from tests.scene_files import write_shard
 from tests.wall_captures import wall_cameras, write_capture
 
@@ -49,7 +49,7 @@ PAPER_SIZED = {  # name: the tests' config for its script, and the words that it
     "clevr_tr": ("srt", [*SCENES, "data.image_size=[240,320]"]),
     "nmr": ("srt", [*SCENES, "data.image_size=[64,64]"]),
     "re10k": ("srt", SCENES),
-    "srt_captures": ("srt_captures", ["captures"]),
+    "cascade": ("cascade", ["captures"]),
     "nerf": ("nerf", ["data.format=demo"]),
     "vae": ("vae", MESHES),
     "prior": ("prior", SHAPES),
@@ -203,7 +203,7 @@ def profile(name, folder, tiny):
 
 
 def demo(name, folder, tiny):
-    has_demo = not tiny and name in ("srt", "nerf", "vae", "prior")
+    has_demo = not tiny and name in SCRIPTS
     job = Job(name, folder, config=ROOT / f"configs/{name}_demo.yaml" if has_demo else None)
     there = stop_and_resume(job, [], 3, 10 if tiny else 200)
     here = job.scores(timeout=PATIENCE)
@@ -232,9 +232,9 @@ PARTS = {
     "command": (command, ["msn"]),
     "tests": (tests, ["cuda"]),
     "profile": (profile, ["msn", "msn_fast"]),
-    "demos": (demo, ["srt", "nerf", "vae", "prior", "prior_voxels", "prior_primitives"]),
+    "demos": (demo, SCRIPTS + MODES),
     "speed": (speed, [name for name in PAPER_SIZED if name not in ("msn", "msn_fast")]),
-    "train": (train, ["msn_fast", "re10k", "srt_captures", "nerf", "prior", "prior_primitives"]),
+    "train": (train, ["msn_fast", "re10k", "cascade", "nerf", "prior", "prior_primitives"]),
 }
 
 

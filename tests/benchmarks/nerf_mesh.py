@@ -12,6 +12,7 @@ import trimesh
 
 from common.core.loader import random_for
 from common.data.demo_scenes import _hit, demo_capture, make_world
+from tests.capture_files import all_rays
 
 WORLD = make_world(random_for("demo world", "capture", 0))
 DISTANCE, FOCAL = 10, 1.2  # the latter in pictures' sides
@@ -31,8 +32,7 @@ def distances_to_truth(points):
 
 def shown_points(views=64):
     """Where the photos' rays end."""
-    cameras = Views(demo_capture(views, 24).photos)
-    origins, directions = cameras.rays(np.arange(cameras.pixel_count))
+    origins, directions = np.concatenate([all_rays(photo.camera) for photo in demo_capture(views, 24).photos], 1)
     to_floor = origins[:, 2] / np.maximum(-directions[:, 2], 1e-3)
     lengths = np.min([to_floor, *(_hit(solid, origins.T, directions.T) for solid in WORLD.solids)], 0)
     return origins + lengths[:, None] * directions

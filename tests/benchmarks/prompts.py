@@ -28,7 +28,7 @@ def judge(points, primitives):
     family, parts = KNOWN[int(chamfer(points, SURFACES).argmin())]
     is_main = (demo_shapes.shape_field(parts, points.numpy())[:, 1:] == parts[-1].paint).all(1)
     colours = PrimitiveField(primitives)(points[is_main])[:, 1:4].clamp(0, 1).numpy()
-    return Counter(map(demo_shapes.colour_name, colours)).most_common(1)[0][0], family
+    return max(counts := Counter(map(demo_shapes.colour_name, colours)), key=counts.get, default="none"), family
 
 
 def main(folder, *pairs):
@@ -37,9 +37,9 @@ def main(folder, *pairs):
         wanted = [pair.split() for pair in pairs or config.data.leave_out]
         asked = [f"a {colour} {family}" for colour, family in wanted]
     else:
-        shapes = prior.open_meshes(config, model.vae)["test"][:COUNT]
+        shapes = prior.open_meshes(config.data, model.vae)["test"][:COUNT]
         wanted = [demo_shapes.captions(shape.name)[0].split()[1:] for shape in shapes]
-        asked = [prior.prompts.render(shape, view=0, up="y") for shape in shapes]
+        asked = [prior.render_mesh(shape, view=0, up="y") for shape in shapes]
     vectors = (
         prior.open_encoder(config.model.prior, {}, torch.device("cpu"))(asked) / config.model.prior.embedding_scale
     )

@@ -51,7 +51,7 @@ def interrupt(kind, process, ranks, files, rng):
 def soak(name, folder, ranks, breaks):
     job, unbroken, rng, reached = Job(name, folder / "run"), Job(name, folder / "unbroken"), random.Random(0), []
     files = folder / ("cache" if name == "vae" else "data")
-    if name == "nerf":
+    if name in ("nerf", "cascade"):
         job, words = job.altered(FAIL_ON_REQUEST), WORDS
         files.mkdir()
     else:

@@ -167,7 +167,7 @@ def test_a_copy_may_use_the_usual_types_and_they_survive_being_saved_or_printed(
         ("model.layers=3", "must be a valid array"),
         ("model.layers=[1.5]", "must be a valid integer"),
         ("model.order=3", "cannot be 3: it must be 1 or 2"),
-        ("model.order=true", "it must be 1 or 2"),
+        ("model.layers=[true]", "must be a valid integer"),
         ("model.teacher=[1]", "model.teacher cannot be"),
     ],
 )

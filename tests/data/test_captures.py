@@ -1,5 +1,6 @@
-"""Captures as data for train_srt.py: finding them, their inputs, their depths and their films."""
+"""Captures as data for train_cascade.py: finding them, their inputs, their depths and their videos."""
 
+import pickle
 import shutil
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import Image
 
 from common.core.errors import UserError
 from common.core.files import write_atomically
+from common.core.loader import Allowance
 from common.data.capture_sets import Captures, find_captures
 from common.data.posed_capture import FADE_FRAMES, PosedCapture
 from common.formats.posed_photos import read_capture
@@ -17,7 +19,7 @@ from common.geometry.cameras import invert, look_at
 from common.geometry.warping import View, as_pinhole
 from common.training.provenance import fingerprint
 from tests.capture_files import write_colmap, write_llff
-from tests.wall_captures import CARD, WALL, photograph, rotation, wall_cameras, write_capture
+from tests.wall_captures import CARD, WALL, photograph, rotation, video_shots, wall_cameras, write_capture
 
 
 @pytest.fixture(scope="module")
@@ -67,20 +69,23 @@ def test_splits_of_one_capture_each_and_photos_beside_their_model(tmp_path):
     assert find_captures(str(loose), "val") == ([loose], True)
 
 
-def test_a_full_disk_is_not_blamed_on_the_capture(tmp_path, wall):
+def test_a_full_disk_is_not_blamed_on_the_capture(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(UserError, match="could not write"), Captures([wall, wall], 512, 8).skipping_faults(0):
+    with pytest.raises(UserError, match="could not write"), Allowance(9).skipping(0):
         write_atomically(tmp_path / "file/film.mp4", b"")
 
 
-def test_start_up_decodes_nothing_and_names_what_cannot_be_used(tmp_path, wall, monkeypatch, capsys):
+def test_start_up_decodes_nothing_and_names_what_cannot_be_used(tmp_path, wall, capsys):
     broken = shutil.copytree(wall, tmp_path / "broken")
     (broken / "transforms.json").write_text("{")
-    monkeypatch.setattr(photos, "decode_image", lambda source: pytest.fail("decoded"))
-    Captures([wall, broken], 512, 8).check_some()
-    assert "skipping broken" in capsys.readouterr().err
+    cut = shutil.copytree(wall, tmp_path / "cut")
+    for photo in cut.glob("images/*"):  # a whole header, but no pixels
+        photo.write_bytes(photo.read_bytes()[:100])
+    Captures([cut, broken], 512, 8).check_some(Allowance(9))
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert f"skipping {broken}" in warning
     with pytest.raises(UserError, match="none of the 2 captures"):
-        Captures([broken, tmp_path], 512, 8, is_training=True).check_some()
+        Captures([broken, tmp_path], 512, 8, is_training=True).check_some(Allowance(9))
 
 
 def test_a_renamed_copy_is_known_to_have_been_trained_on(tmp_path, wall, capsys):
@@ -90,12 +95,12 @@ def test_a_renamed_copy_is_known_to_have_been_trained_on(tmp_path, wall, capsys)
     assert capsys.readouterr().err.endswith("1 of the captures, so scores flatter: copy\n")
 
 
-def test_the_cache_keeps_what_was_used_last_within_its_limit():
-    cache, made = Cache(limit=5), []
-    for key in ("aa", "bb", "aa", "cc", "aa", "bb", "too long", "too long"):
-        assert cache.get(key, lambda key=key: made.append(key) or key, len) == key
-        assert cache.total <= 5
-    assert made == ["aa", "bb", "cc", "bb", "too long", "too long"]
+def test_decoded_photos_are_kept_within_a_limit_and_a_set_can_go_to_a_worker(wall, monkeypatch):
+    monkeypatch.setattr("common.data.posed_capture.CACHED_BYTES", 3 * 96 * 128 * 4)
+    captures = Captures([wall], 512, 0)
+    first, *_, last = (captures.open(0).view(number) for number in range(4))
+    assert captures.open(0).view(3) is last and captures.open(0).view(0) is not first
+    assert np.array_equal(pickle.loads(pickle.dumps(captures)).open(0).view(0).image, first.image)
 
 
 def test_photos_are_reduced_with_their_cameras(wall):
@@ -177,16 +182,16 @@ def test_blank_photos_from_one_spot_still_give_a_range(tmp_path):
     for path in folder.glob("images/*"):
         Image.new("RGB", (64, 48)).save(path)
     capture = PosedCapture.read(folder)
-    assert all(0 <= shot.disparities[0] < shot.disparities[1] < np.inf for shot in capture.film(3))
+    assert all(0 <= shot.disparities[0] < shot.disparities[1] < np.inf for shot in video_shots(capture, 3))
 
 
 def test_a_film_fades_its_inputs_and_takes_no_held_out_photo(wall):
     capture = PosedCapture.read(wall, max_side=63, hold_out_every=8)
-    shots = capture.film(60, count=3)
+    shots = video_shots(capture, 60, count=3)
     presence = np.zeros((60, 9))
     for row, shot in zip(presence, shots, strict=True):
         row[shot.inputs] = shot.presence
-        assert shot.camera.size == (46, 62) and len(shot.inputs) <= 5
+        assert shot.camera.size == (47, 63) and len(shot.inputs) <= 5
     assert not presence[:, [0, 8]].any() and np.count_nonzero(presence.any(0)) > 4
     assert np.abs(np.diff(presence, axis=0)).max() <= 2 / FADE_FRAMES
 

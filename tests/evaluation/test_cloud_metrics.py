@@ -55,6 +55,7 @@ def test_a_sample_that_is_not_finite_gets_no_score(name):
 
 @pytest.mark.parametrize("case", ["sample", pytest.param("sample_collapsed", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("ours, theirs", [("cd", "cd"), ("emd", "emd_l2"), ("emd_sq", "emd_sq")])
+@pytest.mark.slow
 def test_scores_match_the_reference_values(real_data, case, ours, theirs):
     folder = real_data / "point_metrics"
     expected = json.loads((folder / "expected.json").read_text())["cases"][case][theirs]

@@ -14,7 +14,7 @@ from common import compare
 from common.compare import Column, Shown, most_different, telling_crop
 from common.core.errors import UserError
 from common.evaluation.scorecard import Evaluation, Scorecard, keep, read_csv
-from tests.jobs import FIXTURES, SCRIPTS
+from tests.jobs import FIXTURES
 
 
 def evaluate(folder, psnr, split="test", it=10, data=1, protocol=None, pictures=False, checkpoint=None, **more):
@@ -84,10 +84,10 @@ def test_other_data_or_settings_get_a_warning_in_the_table_too(tmp_path, run, ch
     assert len(rows) == (2 if word == "data" else 3)
 
 
-def test_it_takes_the_latest_of_the_evaluations_that_the_runs_share(tmp_path, run):
+def test_it_takes_the_newest_evaluation_on_the_split_that_the_runs_share(tmp_path, run):
     first, second = tmp_path / "a", tmp_path / "b"
-    evaluate(first, [[1]], split="val", it=20)
     evaluate(first, [[2]], split="val", it=10)
+    evaluate(first, [[1]], split="val", it=20)
     evaluate(first, [[3]], split="test", it=20)
     evaluate(first, [[4]], split="val", it=30, checkpoint=tmp_path / "other.pt")
     (first / "metrics.jsonl").write_text('{"it": 20, "t": 1, "split": "train", "loss": 1}\n[1]\n{"it": 2')
@@ -103,7 +103,9 @@ def test_seeds_at_different_steps_or_without_scores_are_named(tmp_path, run):
     evaluate(tmp_path / "a/seed1", [[1]], it=20)
     (tmp_path / "a/seed2").mkdir()
     rows, warnings = run(tmp_path / "a")
-    assert rows[0]["seeds"] == "2" and "the step is 10 for a/seed0" in warnings and "seed2 has no scores" in warnings
+    assert (
+        rows[0]["seeds"] == "2" and "the step is 10 for a/seed0" in warnings and "seed2 has no test scores" in warnings
+    )
     with pytest.raises(UserError, match="holds no scores"):
         run(tmp_path / "a/seed2")
 
@@ -119,7 +121,7 @@ def test_names_stay_text_in_every_format(tmp_path, run):
     assert np.array(Image.open(tmp_path / "out/pictures.png")).std() > 10
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", ["srt", "nerf", "vae", "prior"])
 def test_a_released_run_gives_its_last_scores_and_its_curves(tmp_path, run, name):
     folder = FIXTURES / "format_1" / name
     last = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()][-1]

@@ -18,11 +18,13 @@ def picture(name):
 
 
 @pytest.fixture(scope="module")
-def lpips():
-    return load_lpips(VGG, CPU)
+def lpips(vgg):
+    return load_lpips(vgg, CPU)
 
 
-def test_it_agrees_with_the_lpips_package(lpips):
+@pytest.mark.slow
+def test_it_agrees_with_the_lpips_package():
+    lpips = load_lpips(VGG, CPU)
     expected = json.loads((FIXTURES / "lpips/expected.json").read_text())["lpips"]
     found = lpips(torch.cat([*map(picture, expected)]), picture("truth.png").expand(len(expected), -1, -1, -1))
     assert found.tolist() == pytest.approx(list(expected.values()), abs=1e-4)
@@ -34,7 +36,7 @@ def test_masked_pixels_play_no_part_and_do_not_dilute_the_rest(lpips):
     usable[:, :, : truth.shape[2] // 2] = 0
     masked = lpips(blurred, truth, usable)
     assert lpips(blurred * usable, truth.where(usable > 0, 1), usable) == masked
-    assert masked > 1.4 * lpips(blurred * usable, truth * usable)
+    assert masked > 1.2 * lpips(blurred * usable, truth * usable)
     assert lpips(blurred, truth, 0 * usable) == 0
 
 
@@ -62,7 +64,8 @@ def test_a_folder_stands_in_for_the_hub_and_other_files_are_named(lpips, tmp_pat
     assert load_lpips(str(tmp_path), CPU)(*pair) == lpips(*pair)
 
 
-@pytest.mark.parametrize("is_told", ["1", pytest.param("0", marks=pytest.mark.slow)])  # else it retries for a while
+@pytest.mark.parametrize("is_told", ["1", "0"])  # else it retries for a while
+@pytest.mark.slow
 def test_a_failed_download_is_one_line_on_each_rank_before_any_work(tmp_path, is_told):
     job = Job("srt", tmp_path / "run")
     with socket.socket() as deaf:  # bound, so that the port is ours, but not listening

@@ -84,9 +84,12 @@ def test_a_border_of_a_tenth_is_the_one_that_papers_cut(height, width):
     assert torch.equal(without_border(image, 0.1), image[rows : height - rows, columns : width - columns])
 
 
-def test_the_rows_give_the_printed_means_on_one_rank_and_on_two(copy):
+@pytest.mark.slow
+@pytest.mark.every_script
+def test_the_rows_give_the_printed_means_on_one_rank_and_on_two(copy, vgg):
     """The pictures give the rows, too."""
-    words = {"srt": ["--lpips", "--save-images"], "nerf": ["--lpips", "--save-images"], "vae": ["--save-images"]}
+    words = dict.fromkeys(["srt", "cascade", "nerf"], ("--lpips", "--save-images", f"training.vgg={vgg}"))
+    words["vae"] = ["--save-images"]
     words = ["--max-eval", 3, *words.get(copy.name, [])]
     printed = copy.scores(*words)
     (place,) = (copy.folder / "eval").iterdir()

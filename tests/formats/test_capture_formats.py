@@ -9,21 +9,32 @@ from PIL import Image
 
 from common.core.errors import UserError
 from common.formats.posed_photos import read_capture, split_photos
-from tests.capture_files import FOCAL, HEIGHT, WIDTH, frame, write_colmap, write_llff, write_photo, write_transforms
+from tests.capture_files import (
+    FOCAL,
+    HEIGHT,
+    WIDTH,
+    all_rays,
+    frame,
+    opened,
+    write_colmap,
+    write_llff,
+    write_photo,
+    write_transforms,
+)
 from tests.scene_files import MARK
 
 
 def load(root, downscale=1, **options):
-    return Photos(read_capture(root, **options).photos, downscale)
+    return opened(read_capture(root, **options).photos, downscale)
 
 
 def assert_dots_point_at_mark(photos, count=9):
     """The mean ray of each photo's dot passes through MARK, to within a tenth of a full-size pixel."""
     assert len(photos) == count
     for view in range(count):
-        pixels = photos.pixels_of(view)
-        origins, directions = photos.rays(pixels)
-        mean, wanted = photos.colours(pixels)[0][:, 0] @ directions, MARK - origins[0]
+        pixels = np.r_[photos.pixels.of(view)]
+        origins, directions = photos.pixels.rays(pixels)
+        mean, wanted = photos.pixels.colours(pixels)[0][:, 0] @ directions, MARK - origins[0]
         assert np.linalg.norm(mean / np.linalg.norm(mean) - wanted / np.linalg.norm(wanted)) < 0.1 / FOCAL
 
 
@@ -39,11 +50,13 @@ def names(root):
 
 
 @pytest.mark.parametrize("write", [write_transforms, write_colmap, write_llff])
-@pytest.mark.parametrize("downscale, size", [(1, [60, 40]), (1.5, [40, 27])])
+@pytest.mark.parametrize("downscale, size", [(1, (40, 60)), (1.5, (27, 40))])
 def test_every_format_gives_true_rays(tmp_path, write, downscale, size):
     photos = load(write(tmp_path), downscale)
     assert_dots_point_at_mark(photos)
-    assert photos.widths_heights.tolist() == [size] * 9 and photos.bytes.nbytes == 9 * math.prod(size) * 3
+    assert [camera.size for camera in photos.cameras] == [size] * 9 and photos.pixels.bytes.nbytes == 9 * math.prod(
+        size
+    ) * 3
 
 
 def test_formats_are_preferred_in_order_unless_one_is_named(tmp_path):
@@ -150,7 +163,7 @@ def test_distortion_is_undone_as_colmap_undoes_it(tmp_path):
         write_colmap(tmp_path / "colmap", camera=f"FULL_OPENCV 60 40 {' '.join(map(str, numbers))}"),
     ):
         photos = load(root)
-        in_camera = photos.rays(photos.pixels_of(3))[1] @ photos.poses[3, :, :3]
+        in_camera = all_rays(photos.cameras[3])[1] @ photos.poses[3, :, :3]
         np.testing.assert_allclose(in_camera[:, :2] / in_camera[:, 2:], expected, atol=1e-6)
 
 
@@ -187,7 +200,7 @@ def test_only_reduced_photos_with_unscaled_intrinsics(tmp_path, write, name):
         write_photo(tmp_path / "images_2" / name.format(view), view, width=31, height=20)  # rounded unequally
         write_photo(tmp_path / "images_4" / name.format(view), view, width=15, height=10)
     assert_dots_point_at_mark(photos := load(tmp_path))
-    assert photos.widths_heights[0].tolist() == [31, 20]
+    assert photos.cameras[0].size == (20, 31)
 
 
 def test_reduced_photos_without_a_stated_size(tmp_path):
@@ -210,7 +223,7 @@ def test_mixed_sizes_are_kept(tmp_path):
     write_transforms(tmp_path, edit=lambda top: top["frames"][2].update(w=120, h=80, fl_x=2 * FOCAL))
     write_photo(tmp_path / "images/02.png", 2, width=120, height=80)
     assert_dots_point_at_mark(photos := load(tmp_path))
-    assert photos.widths_heights[1:4].tolist() == [[60, 40], [120, 80], [60, 40]]
+    assert [camera.size for camera in photos.cameras[1:4]] == [(40, 60), (80, 120), (40, 60)]
 
 
 def times(columns):
@@ -219,7 +232,7 @@ def times(columns):
 
 def test_a_uniformly_scaled_rotation_is_normalised(tmp_path):
     assert_dots_point_at_mark(photos := load(write_transforms(tmp_path, edit=times([0.01, 0.01, 0.01, 1]))))
-    np.testing.assert_allclose(np.linalg.norm(photos.rays(photos.pixels_of(0))[1], axis=1), 1)
+    np.testing.assert_allclose(np.linalg.norm(all_rays(photos.cameras[0])[1], axis=1), 1)
 
 
 @pytest.mark.parametrize(
@@ -259,7 +272,7 @@ def test_grey_palette_deep_and_transparent_photos_side_by_side(tmp_path):
     for view, image in enumerate([*images, Image.fromarray(half_clear)]):
         image.save(tmp_path / f"images/{view:02d}.png")
     photos = load(tmp_path, downscale=2)
-    colours, alphas, _ = photos.colours(photos.starts[:4])
+    colours, alphas, _ = photos.pixels.colours(photos.pixels.starts[:4])
     np.testing.assert_allclose(np.c_[colours, alphas], [[0.2, 0.2, 0.2, 1]] * 3 + [[0.5, 0, 0, 0.5]], atol=0.005)
 
 
@@ -282,8 +295,8 @@ def test_black_in_a_mask_is_ignored(tmp_path, mask, white):
         tmp_path / mask
     )
     photos = load(tmp_path, downscale=2)
-    assert photos.colours(photos.pixels_of(0))[2].all()
-    assert photos.colours(photos.pixels_of(1))[2].reshape(20, 30).tolist() == [[0] * 11 + [1] * 19] * 20
+    assert photos.pixels.colours(photos.pixels.of(0))[2].all()
+    assert photos.pixels.colours(photos.pixels.of(1))[2].reshape(20, 30).tolist() == [[0] * 11 + [1] * 19] * 20
 
 
 def test_other_files_beside_the_photos_are_ignored(tmp_path):
@@ -310,10 +323,11 @@ def test_beers_colmap_and_llff_files_give_the_same_rays(real_data):
     """LLFF keeps one focal length and no distortion, so its lens is put in place of COLMAP's 71."""
     colmap, llff = (read_capture(real_data / "scenes/beer", format).photos for format in ("colmap", "llff"))
     assert [photo.source for photo in colmap] == [photo.source for photo in llff]
-    assert any(np.allclose(photo.pinhole, llff[0].pinhole) for photo in colmap)
-    same_lens = Views([photo._replace(pinhole=llff[0].pinhole, distortion=np.zeros(6)) for photo in colmap])
-    pixels = np.arange(0, same_lens.starts[-1], 997)
-    np.testing.assert_allclose(same_lens.rays(pixels), Views(llff).rays(pixels), atol=1e-6)
+    assert any(np.allclose(photo.camera.pinhole, llff[0].camera.pinhole) for photo in colmap)
+    for theirs, ours in zip(colmap, llff, strict=True):
+        same_lens = theirs.camera._replace(pinhole=ours.camera.pinhole).without_distortion()
+        pixels = np.arange(0, math.prod(same_lens.size), 997)
+        np.testing.assert_allclose(same_lens.world_rays(pixels), ours.camera.world_rays(pixels), atol=1e-6)
 
 
 def test_an_undistorted_colmap_model_reads_the_photos_beside_it(tmp_path):
@@ -368,10 +382,13 @@ def test_masks_in_alpha_or_of_any_depth(tmp_path, suffix, make):
     (write_transforms(tmp_path) / "masks").mkdir()
     Image.fromarray(make(kept)).save(tmp_path / f"masks/01.{suffix}")
     photos = load(tmp_path)
-    assert np.array_equal(photos.colours(photos.pixels_of(1))[2].reshape(kept.shape), kept)
+    assert np.array_equal(photos.pixels.colours(photos.pixels.of(1))[2].reshape(kept.shape), kept)
 
 
 def test_photos_too_large_for_memory_are_refused_at_once(tmp_path):
-    photos = [photo._replace(width_height=(10**6, 10**6)) for photo in read_capture(write_transforms(tmp_path)).photos]
+    photos = [
+        photo._replace(camera=photo.camera.resized((10**6, 10**6)))
+        for photo in read_capture(write_transforms(tmp_path)).photos
+    ]
     with pytest.raises(UserError, match=r"27000.0 GB.*data.downscale"):
-        Photos(photos)
+        opened(photos)

@@ -19,7 +19,7 @@ from common.formats.nmr import read_nmr
 from common.formats.posed_photos import read_capture
 from common.formats.re10k import read_re10k
 from common.geometry.primitives import Primitives
-from tests.capture_files import write_colmap, write_llff, write_transforms
+from tests.capture_files import opened, write_colmap, write_llff, write_transforms
 from tests.scene_files import write_clevr_tr, write_msn, write_nmr, write_re10k
 
 
@@ -33,7 +33,7 @@ def scenes_by(read):
 
 
 def photos_in(root):
-    photos = Photos(read_capture(root).photos, 1)
+    photos = opened(read_capture(root).photos).pixels
     return [np.asarray(photos.bytes), *photos.rays(np.arange(0, len(photos.bytes), 97))]
 
 

@@ -17,7 +17,7 @@ from common.core.errors import UserError
 from common.formats.meshes import read_mesh
 from common.formats.posed_photos import read_capture
 from common.geometry.surfaces import paint
-from tests.capture_files import write_colmap, write_transforms
+from tests.capture_files import opened, write_colmap, write_transforms
 from tests.jobs import FIXTURES, ROOT
 
 REPORTS = FIXTURES / "reports"
@@ -30,19 +30,19 @@ CASES = [
 
 def check_capture(root, expected):
     capture = read_capture(root)
-    centres = {str(photo.source.relative_to(root)): photo.camera_to_world[:, 3] for photo in capture.photos}
+    centres = {str(photo.source.relative_to(root)): photo.camera.camera_to_world[:, 3] for photo in capture.photos}
     assert centres.keys() == expected["photos"].keys() and len(centres) == len(capture.photos)
     np.testing.assert_allclose(
         [centres[name] for name in expected["photos"]], [*expected["photos"].values()], atol=1e-6
     )
     if "points" in expected:
         assert sorted(capture.points.tolist()) == sorted(expected["points"])
-    photos = Photos(capture.photos)
+    photos = opened(capture.photos)
     for view, name in enumerate(centres):
         usable = np.ones((24, 32))
         left, top, right, bottom = expected.get("ignored", {}).get(name, (0, 0, 0, 0))
         usable[top:bottom, left:right] = 0
-        assert np.array_equal(photos.colours(photos.pixels_of(view))[2].reshape(24, 32), usable)
+        assert np.array_equal(photos.pixels.colours(photos.pixels.of(view))[2].reshape(24, 32), usable)
 
 
 def centre_colours(mesh):
@@ -89,7 +89,7 @@ def test_a_text_model_as_an_editor_saves_it(tmp_path):
     clean = read_capture(write_colmap(tmp_path))
     for path in tmp_path.glob("sparse/0/*.txt"):
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b" ", b"\t").replace(b"\n", b" \r\n"))
-    np.testing.assert_array_equal(Photos(read_capture(tmp_path).photos).poses, Photos(clean.photos).poses)
+    np.testing.assert_array_equal(opened(read_capture(tmp_path).photos).poses, opened(clean.photos).poses)
     (tmp_path / "sparse/0/cameras.txt").write_text("# nothing\n")
     with pytest.raises(UserError, match=r"cameras\.txt: it lists no cameras"):
         read_capture(tmp_path)
@@ -103,7 +103,7 @@ def test_a_binary_model_needs_no_points_and_gives_pycolmaps_poses(tmp_path):
         path.unlink()
     theirs = {image.name: image.cam_from_world().inverse().matrix() for image in model.images.values()}
     for photo in read_capture(tmp_path).photos:
-        np.testing.assert_allclose(photo.camera_to_world, theirs[photo.name], atol=1e-12)
+        np.testing.assert_allclose(photo.camera.camera_to_world, theirs[photo.name], atol=1e-12)
 
 
 def test_a_padded_camera_model_is_a_pinhole(tmp_path):

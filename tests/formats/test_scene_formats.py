@@ -148,6 +148,7 @@ def test_nmr_without_lists_is_split_by_name(tmp_path, capsys):
     assert "no softras_*.lst" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_real_nmr_cameras_explain_the_silhouettes_better_than_nearby_ones(real_data):
     images, views = read_nmr(real_data / "shapenet_views", "train").read(0).load(range(24))
     silhouettes, points, view = (images < 255).any(-1), torch.rand(400_000, 3).double() - 0.5, torch.arange(24)[:, None]

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -36,8 +37,8 @@ def test_harmonic_matrices_rotate_the_harmonics():
 
 def test_an_orbit_keeps_its_height_and_its_subject():
     poses, centre, up = ring(40)
-    torch.testing.assert_close(camera_paths.focus_point(poses), centre)
-    path = camera_paths.orbit(poses, 8)
+    torch.testing.assert_close(camera_paths.focus_point(cameras.to_poses(poses)), centre.numpy())
+    path = cameras.from_poses(camera_paths.orbit(cameras.to_poses(poses), 8))
     subject, height = path[:, :3, :3] @ centre + path[:, :3, 3], cameras.invert(path)[:, :3, 3] @ up
     torch.testing.assert_close(subject, subject[:1].expand(8, 3))
     assert height.std() < 0.05 and torch.allclose(path[0], poses[0]) and not torch.allclose(path[4], poses[0], atol=0.5)
@@ -45,7 +46,7 @@ def test_an_orbit_keeps_its_height_and_its_subject():
 
 def test_a_path_between_cameras_meets_both():
     first, last = ring(2)[0]
-    path = camera_paths.there_and_back(first, last, 8)
+    path = cameras.from_poses(camera_paths.there_and_back(*map(cameras.to_poses, (first, last)), 8))
     torch.testing.assert_close(path[[0, 4]], torch.stack([first, last]))
     torch.testing.assert_close(torch.linalg.det(path), torch.ones(8).double())
 
@@ -69,3 +70,17 @@ def test_camera_conversions_keep_every_point_at_its_pixel(seed):
     )
     rays = cameras.ray_directions(smaller, cameras.pixel_grid(*kept.shape[1:3]))
     torch.testing.assert_close(rays, cameras.ray_directions(views, kept.flatten(1, 2)))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_photos_camera_projects_its_rays_to_their_pixels_at_any_size(seed):
+    rng = np.random.default_rng(seed)
+    camera = cameras.Camera(cameras.to_poses(ring()[0][0]), (30, 40), rng.uniform([40, 40, 15, 10], [60, 60, 25, 20]))
+    for each in (camera, camera.reduced(1.7), camera.reduced(max_side=8)):
+        pixels = rng.integers(math.prod(each.size), size=9)
+        origins, directions = each.world_rays(pixels)
+        shown, places, depths = each.project(np.r_[origins + 3 * directions, origins - directions])
+        assert shown.tolist() == list(range(9))
+        np.testing.assert_allclose(places, np.add(np.divmod(pixels, each.size[1]), 0.5))
+        np.testing.assert_allclose(depths, 3 * directions @ camera.camera_to_world[:, 2])
+        np.testing.assert_allclose(each.field_of_view, camera.field_of_view)

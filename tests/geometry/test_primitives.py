@@ -9,7 +9,7 @@ from common.core.errors import UserError
 from common.data import demo_shapes
 from common.data.fitting import fit_mesh, place_cubes, sample_nodes
 from common.evaluation.meshing import SPECK, decimated, export_glb, write_meshes
-from common.evaluation.shape_pictures import EYE, cast_rays
+from common.evaluation.shape_pictures import EYE, cast_rays, render_primitives
 from common.formats.meshes import read_mesh
 from common.formats.primx import encode_primitives, read_primitives
 from common.geometry.primitives import PrimitiveField, Primitives
@@ -132,7 +132,7 @@ def test_a_speck_is_dropped_and_a_small_part_stays():
 
 
 def test_the_marcher_meets_the_sphere_where_geometry_says(sphere):
-    (eye, directions), pictures = cast_rays(40, torch.device("cpu")), render(sphere[0], 40)
+    (eye, directions), pictures = cast_rays(40, torch.device("cpu")), render_primitives(sphere[0], 40)
     along = -(directions @ eye)
     half_chord = (along**2 - sum(x**2 for x in EYE) + 0.81).sqrt()
     normals, clear = (eye + (along - half_chord)[:, None] * directions) / 0.9, half_chord > 0.15
@@ -146,7 +146,7 @@ def test_the_marcher_meets_the_sphere_where_geometry_says(sphere):
 def test_cubes_from_an_untrained_network_still_give_a_picture(half_width):
     srt, values = random_primitives(9)
     srt[:, 0] = half_width
-    assert all(image.shape == (8, 8, 3) for image in render(Primitives(srt, values), 8))
+    assert all(image.shape == (8, 8, 3) for image in render_primitives(Primitives(srt, values), 8))
 
 
 @pytest.mark.parametrize("index", range(8))

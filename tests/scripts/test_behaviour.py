@@ -1,8 +1,4 @@
-"""What every script promises, checked on real processes.
-
-This file, test_faults.py, test_ranks.py and test_services.py all run on train_srt.py.
-On the other scripts, tests without the mark `every_script` count as `slow`, as all do on the prior's other modes.
-"""
+"""What every script promises, checked on real processes. conftest.py says on which scripts."""
 
 import json
 import os
@@ -37,6 +33,7 @@ def test_a_resumed_run_ends_on_the_same_bits(finished, job):
     assert [row["loss"] for row in job.rows("train")] == [row["loss"] for row in finished.rows("train")]
 
 
+@pytest.mark.every_script
 def test_a_finished_run_does_nothing_and_its_evaluation_only_adds_to_eval(copy):
     before = contents(copy.folder)
     assert "has finished" in copy.run().stdout
@@ -46,7 +43,7 @@ def test_a_finished_run_does_nothing_and_its_evaluation_only_adds_to_eval(copy):
 
 @pytest.mark.parametrize("name", [pytest.param("SIGTERM", marks=pytest.mark.every_script), "SIGINT", "SIGUSR1"])
 def test_a_signal_to_the_whole_group_saves_the_current_step(job, name):
-    process = job.start(*FOREVER, "training.num_workers=2", "training.checkpoint_every=0", start_new_session=True)
+    process = job.start(*FOREVER, "training.num_workers=2", "training.checkpoint_every=0")
     job.wait_until_training(process)
     os.killpg(process.pid, signal.Signals[name])
     result = finish(process, timeout=30)
@@ -55,6 +52,7 @@ def test_a_signal_to_the_whole_group_saves_the_current_step(job, name):
 
 
 @pytest.mark.every_script
+@pytest.mark.slow
 def test_two_ranks_train_like_one_and_stop_together(finished, job):
     process = job.start(*FOREVER, "training.num_workers=1", ranks=2)
     job.wait_until_training(process, steps=16)
@@ -67,7 +65,6 @@ def test_two_ranks_train_like_one_and_stop_together(finished, job):
     assert job.checkpoint()["it"] == len(rows) + 1
 
 
-@pytest.mark.slow
 def test_a_second_job_is_refused_until_the_first_is_dead(job):
     process = job.start(*FOREVER)
     job.wait_until_training(process, steps=5)
@@ -96,6 +93,7 @@ def test_another_scripts_folder_or_a_newer_format_is_refused(copy, change, messa
     assert message in copy.refusal()
 
 
+@pytest.mark.every_script
 def test_a_checkpoint_starts_a_new_run_and_test_scores_select_nothing(finished, job):
     job.run("--checkpoint", finished.folder / "model.pt", "--exit-after", 0, "--test")
     torch.testing.assert_close(job.checkpoint()["model"], finished.checkpoint()["model"], rtol=0, atol=0)
@@ -120,6 +118,7 @@ def tree_of(lines):
     return [line.split()[1] for line in lines if line.startswith(("|-", "`-"))]
 
 
+@pytest.mark.every_script
 def test_speed_test_reports_and_trains_nothing(job):
     lines = job.run("--speed_test", "training.speed_test_steps=7", "--wandb").stdout.splitlines()
     figures, times = json.loads(lines[-1]), np.load(job.folder / "time.npy")
@@ -131,6 +130,7 @@ def test_speed_test_reports_and_trains_nothing(job):
     assert 0 < figures["share_of_matrix_rate"] == pytest.approx(achieved / figures["matrix_gflop_per_s"], rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_profile_has_the_phases_as_ranges_and_names_ten_operators(job):
     lines = job.run("--speed_test", "--profile").stdout.splitlines()
     assert len([line for line in lines if re.search(r" ms +\d+% +\d+ x \S", line)]) == 10
@@ -143,6 +143,7 @@ def test_a_profile_has_the_phases_as_ranges_and_names_ten_operators(job):
     assert any("AccumulateGrad" in name for name in inside)
 
 
+@pytest.mark.slow
 def test_speed_test_says_when_the_data_is_the_limit(job):
     printed = job.altered(SLOW_DATA).run("--speed_test", "training.speed_test_steps=2").stdout
     assert "The data is the limit" in printed and "training.num_workers" in printed
@@ -164,7 +165,6 @@ def test_three_ranks_resume_on_the_same_bits(job, tmp_path):
     assert_same_bits(job.checkpoint(), unbroken.checkpoint())
 
 
-@pytest.mark.slow
 def test_a_score_on_few_items_does_not_bar_later_ones(job):
     job.run("--exit-after", 1, "--max-eval", 1)
     best = job.checkpoint("model_best.pt")

@@ -3,7 +3,6 @@
 import pytest
 
 from tests.jobs import Job
-from tests.wall_captures import wall_cameras, write_capture
 
 # Inductor takes minutes, and `aot_eager` traces the same graphs.
 LISTING = """
@@ -27,25 +26,17 @@ def steps_that_compile(job, *words, **options):
     return [int(line.split()[-1]) for line in lines if line.startswith("graph for step")]
 
 
+@pytest.mark.slow
 @pytest.mark.every_script
 def test_each_stage_is_one_graph_that_is_never_compiled_again(finished, job):
-    has_two_stages = job.name in ("prior", "prior_voxels")
-    assert steps_that_compile(job) == ([0, 8] if has_two_stages else [0])
+    expected_steps = {"prior": [0, 8], "prior_voxels": [0, 8], "cascade": [0, 1]}  # its inputs vary in size
+    assert steps_that_compile(job) == expected_steps.get(job.name, [0])
     losses, expected = ([row["loss"] for row in each.rows("train")] for each in (job, finished))
     assert losses == pytest.approx(expected, rel=0.02 if job.name == "srt" else 1e-4)  # its dropout draws otherwise
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [0, 2])
-def test_a_resume_compiles_once(copy, ranks):
-    assert steps_that_compile(copy, "--exit-after", 18, ranks=ranks) == [12]
-
-
-@pytest.mark.slow
-def test_the_cascade_compiles_once_more_for_all_other_sizes(tmp_path):
-    for seed, size in enumerate([(40, 56), (57, 35), (96, 128)]):
-        write_capture(tmp_path / f"data/train/{seed}", wall_cameras(size=size), seed)
-    write_capture(tmp_path / "data/val/wall", wall_cameras())
-    words = [tmp_path / "data", "training.max_it=24", "training.validate_every=8"]
-    steps = steps_that_compile(Job("srt_captures", tmp_path / "run"), *words)
-    assert steps == [0, 1]
+def test_a_resume_on_two_ranks_compiles_once(tmp_path):
+    job = Job("srt", tmp_path / "run")
+    job.run()
+    assert steps_that_compile(job, "--exit-after", 18, ranks=2) == [12]

@@ -12,14 +12,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import train_cascade
 import train_prior
 import train_srt
 import train_vae
 from common.nn.layers import LayerNorm, RMSNorm
 from tests.scripts import (
+    test_cascade,
     test_prior_conditions,
     test_prior_primitives,
-    test_srt_cascade,
     test_srt_model,
     test_vae_model,
 )
@@ -130,10 +131,10 @@ def test_tokens_reach_attention_in_half_precision_and_geometry_stays_whole(model
     assert operators.dtypes("grid_sampler") == ({torch.float32} if model_type == "sweep" else set())
 
 
-def test_cascade(tmp_path):
-    config = test_srt_cascade.settings(write_capture(tmp_path / "wall", wall_cameras()))
-    batch = train_srt.make_batch(train_srt.open_data(config.data, "train"), config, range(2), 0)
-    operators = loss_of(train_srt, config, train_srt.make_model(config.model), batch)
+def test_the_cascade(tmp_path):
+    config = test_cascade.settings(write_capture(tmp_path / "wall", wall_cameras()))
+    batch = train_cascade.make_batch(train_cascade.open_captures(config.data, "train"), config, range(2), 0)
+    operators = loss_of(train_cascade, config, train_cascade.Cascade(config.model.args), batch)
     assert operators.dtypes("convolution") == {torch.bfloat16}
     assert operators.dtypes("grid_sampler") == {torch.float32}
 
@@ -149,13 +150,13 @@ def test_vae(model_type):
 def test_prior(kind):
     config, model, clouds = test_prior_conditions.tiny(kind)
     model.learners = [model.vae, model.priors]
-    operators = loss_of(train_prior, config, model, train_prior.make_batch(clouds, config, range(2), 0))
+    operators = loss_of(train_prior, config, model, train_prior.make_batch(clouds, model.layout, config, range(2), 0))
     assert torch.bfloat16 in operators.dtypes("mm")
 
 
 def test_prior_over_primitives(tmp_path):
     config, vae = test_prior_primitives.tiny(tmp_path)
-    model, clouds = train_prior.PrimitiveDiffusion(config, vae), train_prior.open_meshes(config, vae)["train"]
+    model, clouds = train_prior.PrimitiveDiffusion(config, vae), train_prior.open_meshes(config.data, vae)["train"]
     model.learners = [model.priors]
-    operators = loss_of(train_prior, config, model, train_prior.make_batch(clouds, config, range(2), 0))
+    operators = loss_of(train_prior, config, model, train_prior.make_batch(clouds, model.layout, config, range(2), 0))
     assert torch.bfloat16 in operators.dtypes("mm")

@@ -1,4 +1,4 @@
-"""Signals, kills, full disks and the wrong data, on real processes. test_behaviour.py says which scripts run when."""
+"""Signals, kills, full disks and the wrong data, on real processes. conftest.py says on which scripts."""
 
 import resource
 import shutil
@@ -12,8 +12,14 @@ from tests.capture_files import write_transforms
 from tests.jobs import FOREVER, Job, assert_same_run, contents, finish, wait_for
 from tests.mesh_files import write_boxes
 from tests.scene_files import write_msn
+from tests.wall_captures import wall_cameras, write_capture
 
-OTHER_MODEL = {"srt": "model.args.render_dim", "nerf": "model.hidden", "vae": "model.blocks"}
+OTHER_MODEL = {
+    "srt": "model.args.render_dim",
+    "cascade": "model.args.channels",
+    "nerf": "model.hidden",
+    "vae": "model.blocks",
+}
 
 ENDLESS = """
 def endless(*arguments, whole={function}, share=ranks.my_share, **options):
@@ -34,7 +40,8 @@ Path.replace = replace
 """
 
 
-@pytest.mark.parametrize("name", [pytest.param("SIGINT", marks=pytest.mark.slow), "SIGUSR1"])
+@pytest.mark.parametrize("name", ["SIGINT", "SIGUSR1"])
+@pytest.mark.slow
 def test_a_signal_to_torchrun_saves_the_current_step(job, name):
     process = job.start(*FOREVER, "training.num_workers=1", "training.checkpoint_every=0", ranks=1)
     job.wait_until_training(process)
@@ -43,7 +50,9 @@ def test_a_signal_to_torchrun_saves_the_current_step(job, name):
     assert job.checkpoint()["it"] == job.rows()[-1]["it"]
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(0, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize(
+    "ranks", [pytest.param(0, marks=pytest.mark.every_script), pytest.param(2, marks=pytest.mark.slow)]
+)
 def test_a_signal_cuts_an_evaluation_short_and_the_resume_does_it(finished, job, ranks):
     process = job.altered(ENDLESS.format(function="evaluate")).start(ranks=ranks)
     wait_for((job.folder.parent / "begun").exists, process)
@@ -72,7 +81,7 @@ def test_a_signal_cuts_a_survey_or_sampling_short(tmp_path, name, function):
     "name, count",
     [
         pytest.param("model.pt", 1, marks=pytest.mark.slow),
-        ("model.pt", 3),
+        pytest.param("model.pt", 3, marks=pytest.mark.every_script),
         pytest.param("model_6.pt", 1, marks=pytest.mark.slow),
         ("model_best.pt", 1),
         pytest.param("train_0000012.png", 1, marks=pytest.mark.slow),
@@ -90,7 +99,7 @@ def test_a_kill_during_any_write_leaves_a_run_that_resumes(finished, job, name, 
 def test_a_full_disk_leaves_the_checkpoint_whole_and_says_so(copy, name):
     before, room = (copy.folder / "model.pt").read_bytes(), (copy.folder / name).stat().st_size + 10
     room -= 5000 * (name == "model.pt")
-    message = copy.refusal(*FOREVER, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)))
+    message = copy.refusal(*FOREVER, limits={resource.RLIMIT_FSIZE: room})
     assert f"could not write {copy.folder / name}: File too large" in message and "intact" in message
     assert (copy.folder / "model.pt").read_bytes() == before and not list(copy.folder.glob(".model*"))
     copy.run("--exit-after", 14)
@@ -114,6 +123,10 @@ def write_data(name, root, variant):
     """A small data set for a script, and the words that select it."""
     if name == "srt":
         return write_msn(root, prefix=f"set {variant}"), "data.dataset=msn", "training.batch_size=2"
+    if name == "cascade":
+        for seed, split in enumerate(("train", "val")):
+            write_capture(root / split / "wall", wall_cameras(5, (24, 32)), 2 * variant + seed)
+        return (root,)
     if name == "nerf":
 
         def move(top):
@@ -125,6 +138,7 @@ def write_data(name, root, variant):
     return root, "data.dataset=" + ("meshes" if name == "vae" else "shapes")
 
 
+@pytest.mark.every_script
 def test_moved_data_resumes_and_other_data_or_another_model_is_refused(job, tmp_path):
     first, *words = write_data(job.name, tmp_path / "first", 0)
     job.run(first, *words, "--exit-after", 1)
@@ -140,6 +154,7 @@ def test_moved_data_resumes_and_other_data_or_another_model_is_refused(job, tmp_
     assert contents(job.folder) == before and job.checkpoint()["it"] == 2
 
 
+@pytest.mark.every_script
 def test_a_copy_under_a_new_name_trains_on_its_own_loss(finished, job, tmp_path):
     text, line = job.script.read_text(), '            end_phase("loss")\n'
     job.script = tmp_path / "train_mine.py"
@@ -149,6 +164,7 @@ def test_a_copy_under_a_new_name_trains_on_its_own_loss(finished, job, tmp_path)
     assert job.checkpoint()["script"] == "train_mine"
 
 
+@pytest.mark.slow
 def test_a_later_ctrl_c_leaves_a_stuck_job_and_a_repeated_one_does_not(tmp_path):
     stuck = "def evaluate(*_, **__):\n    Path('begun').touch()\n    time.sleep(600)"
     job = Job("srt", tmp_path / "run").altered(stuck)

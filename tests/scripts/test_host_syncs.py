@@ -47,6 +47,7 @@ def test_srt(model_type):
 
 
 @pytest.mark.parametrize("model_type", test_srt_model.MODEL_TYPES)
+@pytest.mark.slow
 def test_srt_compiles_into_one_graph(model_type):
     _, model, batch = test_srt_model.tiny(model_type)
     torch.compiler.reset()
@@ -64,11 +65,11 @@ def test_vae(model_type):
 def test_prior(kind):
     config, model, clouds = test_prior_conditions.tiny(kind)
     model.learners = [model.vae, model.priors]
-    assert stalls(train_prior, config, model, train_prior.make_batch(clouds, config, range(2), 0)) == []
+    assert stalls(train_prior, config, model, train_prior.make_batch(clouds, model.layout, config, range(2), 0)) == []
 
 
 def test_prior_over_primitives(tmp_path):
     config, vae = test_prior_primitives.tiny(tmp_path)
-    model, clouds = train_prior.PrimitiveDiffusion(config, vae), train_prior.open_meshes(config, vae)["train"]
+    model, clouds = train_prior.PrimitiveDiffusion(config, vae), train_prior.open_meshes(config.data, vae)["train"]
     model.learners = [model.priors]
-    assert stalls(train_prior, config, model, train_prior.make_batch(clouds, config, range(2), 0)) == []
+    assert stalls(train_prior, config, model, train_prior.make_batch(clouds, model.layout, config, range(2), 0)) == []

@@ -18,13 +18,11 @@ PLY = "ply\nformat ascii 1.0\nelement vertex {}\nproperty float x\nelement face 
 GLTF = {"meshes": [{"primitives": [{"attributes": {"POSITION": 0}}]}], "accessors": [{"count": 3 * MANY}]}
 
 
-def cap():
-    resource.setrlimit(resource.RLIMIT_DATA, (1500 << 20,) * 2)
-    resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+LIMITS = {resource.RLIMIT_DATA: 1500 << 20, resource.RLIMIT_CPU: 30}
 
 
 def complaints(name, folder, *words, config=None):
-    result = finish(Job(name, folder / "run", config=config).start(*words, preexec_fn=cap))
+    result = finish(Job(name, folder / "run", config=config).start(*words, limits=LIMITS))
     assert result.returncode == 1 and "Traceback" not in result.stderr, result.stderr
     return result.stderr
 

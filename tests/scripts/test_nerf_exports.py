@@ -17,10 +17,13 @@ from common.core.config import load_config
 from common.core.errors import UserError
 from common.core.loader import random_for
 from common.data.demo_scenes import _hit, demo_capture, make_world
+from common.evaluation import videos
 from common.formats.transforms_json import out_of_viewer, read_path
+from common.geometry.camera_paths import video_path
 from common.geometry.cameras import invert, look_at
 from common.geometry.surfaces import srgb_to_linear
 from tests.benchmarks.nerf_mesh import distances_to_truth
+from tests.capture_files import all_rays, opened
 from tests.jobs import FIXTURES, ROOT, Job
 from tests.scripts.test_nerf_model import tiny
 
@@ -32,10 +35,10 @@ SHORT += ["training.validate_every=0", "training.visualize_every=0", "training.c
 
 
 def lengths_to_solids(photo):
-    origins, directions = Views([photo]).rays(np.arange(SIDE**2))
+    origins, directions = all_rays(photo.camera)
     solids = make_world(random_for("demo world", "capture", 0)).solids
     lengths = np.min([_hit(solid, origins.T, directions.T) for solid in solids], 0)
-    return (lengths * (directions @ photo.camera_to_world[:, 2])).reshape(SIDE, SIDE)
+    return (lengths * (directions @ photo.camera.camera_to_world[:, 2])).reshape(SIDE, SIDE)
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +53,7 @@ def scene(tmp_path_factory):
         background = random_for(photo.name).integers(0, 256, 3, np.uint8)
         Image.fromarray(np.where(is_solid[..., None], photo.source, background)).save(root / f"images/{photo.name}.png")
         Image.fromarray(is_solid).save(root / f"masks/{photo.name}.png")
-        matrix = photo.camera_to_world * OPENGL
+        matrix = photo.camera.camera_to_world * OPENGL
         frames.append({"file_path": f"images/{photo.name}.png", "transform_matrix": matrix.tolist()})
     (root / "transforms.json").write_text(json.dumps({"fl_x": 1.2 * SIDE, "frames": frames}))
     return root
@@ -89,11 +92,11 @@ def test_depth_in_a_uniform_fog_is_where_half_the_light_is_spent():
     config, model, photos = tiny("box", "model.samples_per_cell=32", "model.min_weight=0")
     density = 4  # in local units
     model.grid.table.data[:, 0] = math.log(density / nerf.FIRST_DENSITY) / nerf.DENSITY_GAIN
-    origins, directions = photos.rays(photos.pixels_of(0))
+    origins, directions = all_rays(photos.cameras[0])
     starts, ways = model.space.localise(torch.from_numpy(origins), torch.from_numpy(directions))
     enter = ((model.grid.box[..., None] - starts) / ways).amin(0).amax(0).numpy()
     expected = (enter + math.log(2) / density) * model.space.unit() * (directions @ photos.poses[0, :, 2])
-    depth = nerf.render_depth(model, photos, 0, config).depth.flatten().numpy()
+    depth = nerf.render_view(model, photos.cameras[0], True, config).depth.flatten().numpy()
     assert (depth > 0).mean() > 0.8
     np.testing.assert_allclose(depth[depth > 0], expected[depth > 0], atol=0.04)
 
@@ -123,7 +126,7 @@ def test_a_run_that_ends_in_fog_says_so(scene, tmp_path):
 
 def test_the_checkpoint_alone_gives_a_held_out_view_again_and_a_mesh(trained, tmp_path):
     path = tmp_path / "camera_path.json"
-    path.write_text(nerfstudio_path([demo_capture(33, SIDE).photos[8].camera_to_world] * 3))
+    path.write_text(nerfstudio_path([demo_capture(33, SIDE).photos[8].camera.camera_to_world] * 3))
     job = Job("nerf", tmp_path / "run")
     job.run(*SHORT, "--checkpoint", trained.folder / "model.pt", "--path", path, "--export")
 
@@ -147,11 +150,13 @@ def test_a_released_checkpoint_asks_for_its_photos(tmp_path):
 
 def test_both_kinds_of_path_give_the_captures_cameras(scene, tmp_path):
     photos = demo_capture(33, SIDE).photos
-    (tmp_path / "path.json").write_text(nerfstudio_path([photo.camera_to_world for photo in photos]), "utf-8-sig")
-    pixels = np.arange(0, 33 * SIDE**2, 97)
+    (tmp_path / "path.json").write_text(
+        nerfstudio_path([photo.camera.camera_to_world for photo in photos]), "utf-8-sig"
+    )
     for file, rate in ((tmp_path / "path.json", 24), (scene / "transforms.json", None)):
         path = read_path(file, (SIDE, SIDE))
-        np.testing.assert_allclose(Views(path.cameras).rays(pixels), Views(photos).rays(pixels), atol=1e-9)
+        for camera, photo in zip(path.cameras, photos, strict=True):
+            np.testing.assert_allclose(all_rays(camera), all_rays(photo.camera), atol=1e-9)
         assert path.frames_a_second == rate
 
 
@@ -172,7 +177,7 @@ def test_a_faulty_path_is_named(tmp_path, change, message):
 
 
 def test_a_path_from_the_viewers_frame_is_noticed_and_undone(tmp_path, capsys):
-    views = Views(demo_capture(9, 4).photos)
+    views = opened(demo_capture(9, 4).photos)
     up = -views.poses[:, :, 1].mean(0)
     axis = np.cross(up, [0, 0, 1])
     turn = Rotation.from_rotvec(axis / np.linalg.norm(axis) * np.arctan2(np.linalg.norm(axis), up[2])).as_matrix()
@@ -182,34 +187,32 @@ def test_a_path_from_the_viewers_frame_is_noticed_and_undone(tmp_path, capsys):
     np.testing.assert_allclose(out_of_viewer(seen, views.poses), views.poses, atol=1e-9)
     for poses, warns in ((seen, True), (views.poses, False)):
         (tmp_path / "path.json").write_text(nerfstudio_path(poses))
-        filming.film_from_file(tmp_path / "path.json", views, views.poses, None, is_in_viewer=False)
+        videos.video_from_file(tmp_path / "path.json", views.cameras, None, is_in_viewer=False)
         assert ("data.path_frame=viewer" in capsys.readouterr().err) == warns
 
 
 def test_a_path_that_states_no_size_has_that_of_the_stored_photos(tmp_path):
     frames = [{"transform_matrix": np.eye(4).tolist()}]
     (tmp_path / "path.json").write_text(json.dumps({"fl_x": 40, "cx": 16, "cy": 16, "frames": frames}))
-    views = Views(demo_capture(9, 32).photos, downscale=2)
-    film, _ = filming.film_from_file(tmp_path / "path.json", views, views.poses, None, is_in_viewer=False)
-    assert np.r_[film.pinholes[0], film.widths_heights[0]].tolist() == [40, 40, 16, 16, 32, 32]
+    stored = [photo.camera for photo in demo_capture(9, 32).photos]
+    (camera,) = videos.video_from_file(tmp_path / "path.json", stored, None, is_in_viewer=False).cameras
+    assert [*camera.pinhole, *camera.size] == [40, 40, 16, 16, 32, 32]
 
 
 def test_a_film_of_any_size_keeps_the_view_and_square_pixels(tmp_path):
     config, model, photos = tiny("ball", "data.film_frames=3", "data.film_size=[9,21]")
-    film = filming.automatic_film(photos, model.space, 3, (9, 21))
-    assert film.pinholes[0] == pytest.approx([1.2 * 9, 1.2 * 9, 10.5, 4.5])
-    nerf.export_renders(model, photos, None, config, None, tmp_path)
+    video = videos.video_among(photos.cameras, 10, 3, (9, 21))
+    assert video.cameras[0].pinhole == pytest.approx([1.2 * 9, 1.2 * 9, 10.5, 4.5])
+    nerf.export_video(model, nerf.Rig.of(photos, photos), config, None, tmp_path)
     assert frames_of(tmp_path / "film_3_frames_21x9.mp4").shape == (3, 10, 22, 3)
     with pytest.raises(UserError, match="8192 pixels"):
-        filming.automatic_film(photos, model.space, 3, (9, 100_000))
+        videos.video_among(photos.cameras, 10, 3, (9, 100_000))
 
 
 def test_the_automatic_path_stays_among_cameras_that_climb():
     angles = torch.linspace(0, 2, 30, dtype=torch.float64)
     positions = 8 * torch.stack([angles.cos(), angles.sin(), angles / 2], 1)
     poses = invert(look_at(positions, torch.zeros(3).double(), torch.tensor([0, 0, 1]).double()))[:, :3].numpy()
-    photo = demo_capture(1, 4).photos[0]
-    photos = nerf.Photos([photo._replace(camera_to_world=pose) for pose in poses])
-    film = filming.automatic_film(photos, fit_space(photos, None), 60, None)
-    gaps = np.linalg.norm(film.poses[:, None, :, 3] - poses[:, :, 3], axis=-1).min(1)
-    assert gaps.max() < 0.5 and np.ptp(film.poses[:, :, 3], axis=0).max() > 3
+    path = video_path(poses, 8, 60)
+    gaps = np.linalg.norm(path[:, None, :, 3] - poses[:, :, 3], axis=-1).min(1)
+    assert gaps.max() < 0.5 and np.ptp(path[:, :, 3], axis=0).max() > 3

@@ -10,9 +10,12 @@ from common.core.config import load_config
 from common.core.loader import random_for, spread_items, take
 from common.data.demo_scenes import demo_capture
 from common.evaluation import metrics
+from common.formats.capture import Photo
 from common.geometry import cameras
 from common.geometry.camera_paths import strays
+from common.geometry.cameras import Camera
 from common.training.provenance import fingerprint, warn_of_other_data
+from tests.capture_files import moved, opened
 from tests.jobs import ROOT, Job
 
 KINDS = ["box", "frustum", "ball"]
@@ -26,17 +29,15 @@ def capture(kind):
         return [photo._replace(source=np.concatenate([photo.source, alpha], -1)) for photo in photos]
     if kind == "frustum":
         shifts = random_for(0).uniform(-1, 1, (12, 3)) * [1, 1, 0.1]
-        return [
-            photo._replace(camera_to_world=np.c_[np.eye(3), shift]) for photo, shift in zip(photos, shifts, strict=True)
-        ]
+        return [moved(photo, np.c_[np.eye(3), shift]) for photo, shift in zip(photos, shifts, strict=True)]
     return photos
 
 
 def tiny(kind, *overrides, photos=None):
     config = load_config(nerf.Config, ROOT / "tests/configs/nerf.yaml", overrides)
-    photos = Photos(photos or capture(kind))
+    photos = opened(photos or capture(kind))
     torch.manual_seed(0)
-    model = nerf.Field(config.model, fit_space(photos, None))
+    model = nerf.Field(config.model, nerf.fit_space(photos))
     assert model.space.kind == kind
     return config, model, photos
 
@@ -45,8 +46,8 @@ def train(config, model, photos, steps=12):
     optimizer, scaler = nerf.make_optimizer(model, config.training), torch.amp.GradScaler("cpu", enabled=False)
     for it in range(steps):
         if it in config.training.refine_at:
-            nerf.refine(model, optimizer, photos, config, it)
-        batch = nerf.make_batch(photos, config, range(config.training.batch_size), it)
+            nerf.refine(model, optimizer, photos.pixels, config, it)
+        batch = nerf.make_batch(photos.pixels, config, range(config.training.batch_size), it)
         losses = nerf.train_step(model, optimizer, scaler, config, batch, it, lambda phase: None)
     return losses
 
@@ -96,7 +97,7 @@ def test_the_cauchy_penalties_are_per_ray():
         for name, x in zip(("weight", "scale"), xs, strict=True)
     ]
     config, model, photos = tiny("ball", *keys)
-    batch = nerf.make_batch(photos, config, range(192), 0)
+    batch = nerf.make_batch(photos.pixels, config, range(192), 0)
     out = model(batch)
     out = out._replace(energy=torch.full_like(out.energy, 2), specular=torch.full_like(out.specular, -0.5))
     losses = nerf.compute_loss(out, batch, config.training)
@@ -108,7 +109,7 @@ def test_the_cauchy_penalties_are_per_ray():
 @pytest.mark.parametrize("kind", KINDS)
 def test_knots_lie_on_their_rays_and_at_most_a_step_apart(kind):
     _, model, photos = tiny(kind)
-    space, rays = model.space, nerf.rays_of(photos, np.arange(0, len(photos.bytes), 7))
+    space, rays = model.space, nerf.make_rays(*photos.pixels.rays(np.arange(0, len(photos.pixels), 7)))
     origins, directions = space.localise(rays.origins, rays.directions)
     knots = space.trace(origins, directions, 0.05, space.bounds)
     assert 0.045 < knots.diff(dim=-1).norm(dim=0).max() < 0.0505
@@ -135,12 +136,18 @@ def test_skipping_space_changes_nothing_and_dropping_samples_little(kind):
     )
     train(config, model, photos, steps=40)
     model.grid.table.data[:, 0] += 0.5  # dense enough to hide something
-    usual = nerf.render_view(model, photos, 0, config).colour
+    usual = nerf.render_view(model, photos.cameras[0], photos.pixels.has_alpha, config).colour
     assert (model.grid.cells.lookup == nerf.FAR).any()
     model.grid.cells.lookup.clamp_(min=nerf.NEAR)
-    torch.testing.assert_close(nerf.render_view(model, photos, 0, config).colour, usual, atol=1e-6, rtol=0)
+    torch.testing.assert_close(
+        nerf.render_view(model, photos.cameras[0], photos.pixels.has_alpha, config).colour, usual, atol=1e-6, rtol=0
+    )
     config.model.min_weight = 0
-    assert 0 < (nerf.render_view(model, photos, 0, config).colour - usual).abs().mean() < 0.01
+    assert (
+        0
+        < (nerf.render_view(model, photos.cameras[0], photos.pixels.has_alpha, config).colour - usual).abs().mean()
+        < 0.01
+    )
 
 
 def test_what_no_photo_saw_takes_the_colour_around_it_whichever_pixels_are_asked_for():
@@ -149,15 +156,18 @@ def test_what_no_photo_saw_takes_the_colour_around_it_whichever_pixels_are_asked
     grid.table.data[:, 0] = 5
     grid.table.data[:, 1:4] = torch.tensor([0.9, 0.2, 0.1]).logit()
     grid.cells.lookup[: len(grid.cells.lookup) // 2] = nerf.FAR
-    assert (nerf.render_view(model, photos, 0, config).colour == 0.5).float().mean() > 0.2
+    assert (
+        nerf.render_view(model, photos.cameras[0], photos.pixels.has_alpha, config).colour == 0.5
+    ).float().mean() > 0.2
     config.data.fill_unseen = True
-    filled = nerf.render_view(model, photos, 0, config).colour
+    filled = nerf.render_view(model, photos.cameras[0], photos.pixels.has_alpha, config).colour
     torch.testing.assert_close(filled, torch.tensor([0.9, 0.2, 0.1]).expand_as(filled), atol=1e-4, rtol=0)
 
     grid.table.data[:, 1:4].normal_()
-    whole = torch.cat([nerf.render_view(model, photos, view, config).colour.flatten(0, 1) for view in (0, 1)])
+    whole = nerf.render_view(model, photos.cameras[1], False, config).colour.flatten(0, 1)
     pixels = random_for(0).permutation(len(whole))[:100]
-    torch.testing.assert_close(nerf.render_pixels(model, photos, pixels, config, chunk=7).colour, whole[pixels])
+    some = nerf.render_pixels(model, photos.cameras[1], pixels, False, config, chunk=7)
+    torch.testing.assert_close(some.colour, whole[pixels])
 
 
 @pytest.mark.parametrize("factor", [1, 1.5, 2])
@@ -188,17 +198,15 @@ def test_refining_keeps_to_the_budget_by_staying_coarser():
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_huge_far_and_turned_scene_trains_the_same(kind):
     turn = torch.linalg.matrix_exp(torch.tensor([[0, 1, 2], [-1, 0, 3], [-2, -3, 0.0]]).double()).numpy()
-    moved = [
-        p._replace(camera_to_world=turn @ (p.camera_to_world * [1, 1, 1, 1000] + [0, 0, 0, 5e8])) for p in capture(kind)
-    ]
-    assert train(*tiny(kind, photos=moved)) == pytest.approx(train(*tiny(kind)), rel=1e-2)
+    far = [moved(p, turn @ (p.camera.camera_to_world * [1, 1, 1, 1000] + [0, 0, 0, 5e8])) for p in capture(kind)]
+    assert train(*tiny(kind, photos=far)) == pytest.approx(train(*tiny(kind)), rel=1e-2)
 
 
 def test_depths_from_the_files_set_the_near_plane():
     photos, wall = capture("frustum"), np.c_[random_for(0).uniform(-9, 9, (500, 2)), np.full(500, 20)]
     for space in (
-        fit_space(Photos(photos), wall),
-        fit_space(Photos([p._replace(bounds=(20, 30)) for p in photos]), None),
+        nerf.fit_space(opened(photos), wall),
+        nerf.fit_space(opened([p._replace(bounds=(20, 30)) for p in photos]), None),
     ):
         assert space.near * space.unit() == pytest.approx(16, rel=0.01)
 
@@ -207,24 +215,23 @@ def photos_of_a_wall(depth, focal=64):
     """Cameras side by side, one unit apart, before a wall of random blotches."""
     blotches = Image.fromarray(random_for(0).integers(256, size=(32, 64, 3), dtype=np.uint8))
     wall = np.asarray(blotches.resize((128, 64), Image.Resampling.BICUBIC))
-    lens = capture("ball")[0]._replace(width_height=(64, 64), pinhole=np.array([focal / 64, focal / 64, 0.5, 0.5]))
-    return [
-        lens._replace(source=wall[:, x * focal // depth :][:, :64], camera_to_world=np.c_[np.eye(3), [x, 0, 0]])
-        for x in range(5)
-    ]
+    pinhole = np.array([focal, focal, 32, 32.0])
+    cameras = [Camera(np.c_[np.eye(3), [x, 0, 0]], (64, 64), pinhole) for x in range(5)]
+    return [Photo(str(x), wall[:, x * focal // depth :][:, :64], camera) for x, camera in enumerate(cameras)]
 
 
 @pytest.mark.parametrize("depth", [16, 32])
 def test_without_depths_in_the_files_the_photos_set_the_near_plane(depth):
-    photos = Photos(photos_of_a_wall(depth))
-    space = fit_space(photos, scene_points(photos, None))
+    photos = opened(photos_of_a_wall(depth))
+    space = nerf.fit_space(photos)
     assert space.near * space.unit() == pytest.approx(0.8 * depth, rel=0.1)
 
 
 def test_photos_that_share_nothing_leave_the_near_plane_to_the_cameras():
     noise = random_for(1).integers(256, size=(5, 64, 64, 3), dtype=np.uint8)
-    photos = Photos([photo._replace(source=image) for photo, image in zip(photos_of_a_wall(16), noise, strict=True)])
-    assert fit_space(photos, scene_points(photos, None)).near == fit_space(photos, None).near
+    plain = [photo._replace(source=0 * photo.source) for photo in photos_of_a_wall(16)]
+    photos = opened([photo._replace(source=image) for photo, image in zip(photos_of_a_wall(16), noise, strict=True)])
+    assert nerf.fit_space(photos).near == nerf.fit_space(opened(plain)).near
 
 
 def test_the_first_updates_have_a_robust_error_and_no_specular_colour():
@@ -247,15 +254,15 @@ def test_recession_moves_a_fog_away_from_the_cameras():
     for weight in (0, 1):
         config, model, photos = tiny("ball", f"training.recession_weight={weight}")
         train(config, model, photos, 3)
-        nearness.append(model(nerf.make_batch(photos, config, range(192), 0)).nearness.mean())
+        nearness.append(model(nerf.make_batch(photos.pixels, config, range(192), 0)).nearness.mean())
     assert nearness[1] < 0.95 * nearness[0]
 
 
 def test_cameras_that_look_outwards_get_a_ball_around_them():
     position = torch.nn.functional.normalize(torch.randn(9, 3) * torch.tensor([1, 1, 0.1])).double() + 7
     poses = cameras.invert(cameras.look_at(position, 2 * position - 7, torch.tensor([0, 0, 1.0]).double())).numpy()
-    photos = [p._replace(camera_to_world=pose[:3]) for p, pose in zip(capture("ball"), poses, strict=False)]
-    space = fit_space(Photos(photos), None)
+    photos = [moved(p, pose[:3]) for p, pose in zip(capture("ball"), poses, strict=False)]
+    space = nerf.fit_space(opened(photos))
     assert space.kind == "ball" and (space.frame @ torch.tensor([7, 7, 7, 1.0]).double())[:3].norm() < 0.5
 
 
@@ -269,21 +276,24 @@ def test_masked_pixels_are_neither_trained_on_nor_scored(tmp_path):
         config, model, photos = tiny("ball", photos=photos)
         results.append(train(config, model, photos) | nerf.evaluate(model, photos, torch.zeros(3), config, 2, True))
     assert results[0] == results[1]
-    image, truth = nerf.render_view(model, photos, 0, config).colour, torch.from_numpy(photos.photos[0].source) / 255
+    image, truth = (
+        nerf.render_view(model, photos.cameras[0], photos.pixels.has_alpha, config).colour,
+        torch.from_numpy(photos.photos[0].source) / 255,
+    )
     expected = metrics.psnr((image - truth)[:, 6:].square().mean()).item()
     assert nerf.evaluate(model, photos, torch.zeros(3), config, 1, True)["psnr"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_micro_batches_and_ranks_see_the_same_rays_and_give_the_same_step():
     config, _, photos = tiny("ball")
-    whole, part = (nerf.make_batch(photos, config, slots, 7) for slots in (range(192), range(64, 128)))
+    whole, part = (nerf.make_batch(photos.pixels, config, slots, 7) for slots in (range(192), range(64, 128)))
     torch.testing.assert_close(take(whole, slice(64, 128)), part, atol=0, rtol=0)
     assert train(*tiny("ball", "training.micro_batch_size=50"), 3) == pytest.approx(train(*tiny("ball"), 3), rel=1e-3)
 
 
 def test_rays_that_all_miss_still_give_a_step():
     config, model, photos = tiny("box")
-    batch = nerf.make_batch(photos, config, range(192), 0)
+    batch = nerf.make_batch(photos.pixels, config, range(192), 0)
     batch = batch._replace(rays=batch.rays._replace(directions=-batch.rays.directions))
     optimizer, scaler = nerf.make_optimizer(model, config.training), torch.amp.GradScaler("cpu", enabled=False)
     assert nerf.train_step(model, optimizer, scaler, config, batch, 1, lambda phase: None)["grad_norm"] == 0
@@ -322,7 +332,7 @@ def test_an_empty_field_is_exactly_right_on_clear_photos_in_any_space():
 
 
 def test_weights_of_another_scene_and_views_that_were_trained_on_are_pointed_out(capsys):
-    mine, other = (Photos(capture(kind)).identities() for kind in ("ball", "frustum"))
+    mine, other = (opened(capture(kind)).identities() for kind in ("ball", "frustum"))
     messages = []
     for train_set, held_out in ((mine[2:], mine[:2]), (other[2:], other[:2]), (mine[3:], mine[1:3])):
         warn_of_other_data(fingerprint(mine[2:]), train_set, held_out)
@@ -335,24 +345,44 @@ def test_weights_of_another_scene_and_views_that_were_trained_on_are_pointed_out
 def test_a_gpu_renders_what_the_cpu_does(kind):
     config, model, photos = tiny(kind, "training.mixed_prec=false")
     train(config, model, photos)
-    on_gpu = nerf.Field(config.model, fit_space(photos, None).cuda())
+    on_gpu = nerf.Field(config.model, nerf.fit_space(photos).cuda())
     on_gpu.load_state_dict(model.state_dict())
-    images = [nerf.render_view(field, photos, 0, config).colour.cpu() for field in (model, on_gpu)]
+    images = [nerf.render_view(field, photos.cameras[0], False, config).colour.cpu() for field in (model, on_gpu)]
     torch.testing.assert_close(*images, atol=5e-3, rtol=0)
 
 
 @pytest.mark.parametrize("kind, columns", [*((kind, [1, 1, 1, 30]) for kind in KINDS), ("frustum", [-1, 1, -1, 1])])
 def test_a_stray_camera_is_named_and_leaves_the_space_alone(capsys, kind, columns):
     photos = capture(kind)
-    warn_of_strays(Photos(photos))
+    nerf.warn_of_strays(photos)
     assert not capsys.readouterr().err
-    with_stray = Photos([*photos, photos[3]._replace(name="odd", camera_to_world=photos[3].camera_to_world * columns)])
-    torch.testing.assert_close(fit_space(with_stray, None).state_dict(), fit_space(Photos(photos), None).state_dict())
-    warn_of_strays(with_stray)
+    with_stray = opened([*photos, moved(photos[3], photos[3].camera.camera_to_world * columns)._replace(name="odd")])
+    torch.testing.assert_close(nerf.fit_space(with_stray).state_dict(), nerf.fit_space(opened(photos)).state_dict())
+    nerf.warn_of_strays(with_stray.photos)
     assert "the cameras of odd are far" in capsys.readouterr().err
 
 
 def test_two_stray_cameras_do_not_hide_each_other():
     photos = capture("ball")
-    far = [photo._replace(camera_to_world=photo.camera_to_world * [1, 1, 1, 50]) for photo in photos[:2]]
-    assert strays(Photos(photos + far)).tolist() == [False] * 12 + [True] * 2
+    far = [moved(photo, photo.camera.camera_to_world * [1, 1, 1, 50]) for photo in photos[:2]]
+    assert strays(opened(photos + far).poses).tolist() == [False] * 12 + [True] * 2
+
+
+@pytest.mark.parametrize("size", [(8, 8), (5, 13), (1, 1)])
+def test_opaque_pixels_stay_and_gaps_take_a_blend_of_them(size):
+    torch.manual_seed(0)
+    colour = 0.2 + 0.1 * torch.rand(1, 3, *size)
+    opacity = (torch.rand(1, 1, *size) < 0.3).float()
+    opacity[..., 0, 0] = 1
+    filled = nerf.fill_gaps(torch.cat([colour * opacity, opacity], 1))
+    assert torch.equal(filled * opacity, colour * opacity)
+    assert filled.min() >= 0.2 and filled.max() <= 0.3
+    torch.testing.assert_close(nerf.fill_gaps(torch.zeros(1, 4, *size)), torch.full_like(colour, 0.5))
+
+
+def test_a_gap_takes_after_its_nearer_side():
+    image = torch.zeros(1, 4, 16, 16)
+    image[:, 3, :, :2] = 1
+    image[..., -2:] = 1
+    row = nerf.fill_gaps(image)[0, 0, 8]
+    assert (row.diff() >= 0).all() and row[2] < 0.2 and row[-3] > 0.8

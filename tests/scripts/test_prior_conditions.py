@@ -10,6 +10,7 @@ import torch
 import train_prior as prior
 from common.core.config import load_config
 from common.core.errors import UserError
+from common.data import conditions
 from common.data.shapes import Shape, built_in_clouds, folder_clouds, rescaled
 from common.evaluation.cloud_metrics import SampleScorer
 from tests.jobs import ROOT, Job
@@ -17,11 +18,15 @@ from tests.jobs import ROOT, Job
 KINDS = ["class", "voxels", "embedding"]
 
 
+def complete(section, earlier, shapes, is_new=False):
+    vars(section).update(conditions.condition_keys(asdict(section), earlier, shapes, is_new))
+
+
 def tiny(kind, *overrides):
     words = [f"model.prior.condition={kind}", "model.prior.voxels=4", *overrides]
     config = load_config(prior.Config, ROOT / "tests/configs/prior.yaml", words)
     clouds = prior.open_shapes(config.data)["train"]
-    conditions.complete(config.model.prior, {}, clouds)
+    complete(config.model.prior, {}, clouds)
     model = prior.LION(config)
     for weight in model.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
@@ -56,7 +61,7 @@ def test_guidance_extrapolates_the_velocity_and_costs_twice_as_much():
 @pytest.mark.parametrize("kind", KINDS)
 def test_conditions_are_dropped_as_often_as_asked_and_train_every_weight(kind):
     config, model, clouds = tiny(kind, "training.condition_drop=0.25", "training.batch_size=400")
-    batch = prior.make_batch(clouds, config, range(400), 0)
+    batch = prior.make_batch(clouds, model.layout, config, range(400), 0)
     dropped = batch.condition[:, -1] == 0
     assert 75 < dropped.sum() < 125 and not batch.condition[dropped].any()
     prior.compute_loss(model.run(batch, False, model.priors), batch, config.training)["loss"].backward()
@@ -76,8 +81,12 @@ def test_a_latent_point_reads_the_voxel_in_which_it_lies():
 
 
 def test_a_shape_and_its_grid_are_the_same_condition(tmp_path, capsys):
-    kind, cloud = conditions.ByVoxels(8, (0, 0, 0, 0.9)), built_in_clouds(1, ())["train"][0]
-    files = {"grid": kind.of(cloud).reshape(8, 8, 8) > 0, "cloud": cloud.load(), "millimetres": 500 * cloud.load() + 70}
+    kind, cloud = conditions.ByVoxels(8, (0, 0, 0, 0.9)), built_in_clouds(1)["train"][0]
+    files = {
+        "grid": kind.of(cloud).reshape(8, 8, 8) > 0,
+        "cloud": cloud.points(),
+        "millimetres": 500 * cloud.points() + 70,
+    }
     for name, content in files.items():
         np.save(tmp_path / f"{name}.npy", content)
         assert np.abs(kind.read(str(tmp_path / f"{name}.npy")) - kind.of(cloud)).sum() <= 4 * (name == "millimetres")
@@ -111,37 +120,37 @@ def test_a_shapenet_class_answers_to_its_name():
 def test_a_new_run_on_part_of_the_data_keeps_its_checkpoints_settings(kind):
     config, _, clouds = tiny(kind)
     new = prior.PriorConfig(condition=kind)
-    conditions.complete(new, asdict(config.model.prior), clouds[1:3], is_new=True)
-    assert conditions.kind_of(new)[-2:] == conditions.kind_of(config.model.prior)[-2:]
+    complete(new, asdict(config.model.prior), clouds[1:3], is_new=True)
+    assert prior.kind_of(new)[-2:] == prior.kind_of(config.model.prior)[-2:]
 
 
 def test_a_new_class_starts_new_priors_but_stops_a_resume_at_once():
     clouds, new = tiny("class")[2], prior.PriorConfig(condition="class")
     earlier = asdict(prior.PriorConfig(condition="class", classes=("chair", "lamp", "sofa")))
-    conditions.complete(new, earlier, clouds, is_new=True)
+    complete(new, earlier, clouds, is_new=True)
     assert new.classes == ("chair", "lamp", "sofa", "table")
     with pytest.raises(UserError, match=r"class table.*data\.categories"):
-        conditions.complete(prior.PriorConfig(condition="class"), earlier, clouds)
+        complete(prior.PriorConfig(condition="class"), earlier, clouds)
 
 
 def test_a_condition_is_read_as_the_model_was_trained(tmp_path):
     config, model, clouds = tiny("voxels", "data.rescale=true", "training.condition_drop=0")
-    small = clouds[0]._replace(load=lambda: 0.6 * clouds[0].load() + 0.1)
-    np.save(tmp_path / "small.npy", small.load())
-    kind, path = model.priors.conditioner.kind, str(tmp_path / "small.npy")
-    given = conditions.read_condition(kind, path, 1, asdict(config))
+    small = clouds[0]._replace(points=lambda: 0.6 * clouds[0].points() + 0.1)
+    np.save(tmp_path / "small.npy", small.points())
+    path = str(tmp_path / "small.npy")
+    given, _ = prior.read_prompt(model, config, path)
     assert torch.equal(given, prior.conditions_of([rescaled(small)], config))
-    for text, guidance in ((None, 1), (path, 2)):
+    for text, config.model.sampler.guidance in ((None, 1), (path, 2)):
         with pytest.raises(UserError, match="condition_drop=0"):
-            conditions.read_condition(kind, text, guidance, asdict(config))
+            prior.read_prompt(model, config, text)
     with pytest.raises(UserError, match=r"trained with model\.prior\.condition"):
-        conditions.read_condition(None, "chair", 1, asdict(config))
+        prior.read_prompt(tiny("none")[1], config, "chair")
 
 
 def write_shapes(root):
-    for cloud in built_in_clouds(40, ())["train"]:
+    for cloud in built_in_clouds(40)["train"]:
         (root / cloud.category).mkdir(parents=True, exist_ok=True)
-        np.save(root / f"{cloud.name}.npy", cloud.load()[:64])
+        np.save(root / f"{cloud.name}.npy", cloud.points()[:64])
         np.save(root / f"{cloud.name}.embedding.npy", cloud.embedding()[None].astype(np.float16))
 
 
@@ -151,11 +160,11 @@ def test_embeddings_are_not_shapes_and_a_missing_one_is_named(tmp_path):
     clouds = [*chain(*folder_clouds(str(tmp_path / "data"), str(tmp_path / "cache"), ()).values())]
     assert len(clouds) == 40
     with pytest.raises(UserError, match=r"lamp/train_2\.embedding\.npy"):
-        conditions.complete(prior.PriorConfig(condition="embedding"), {}, clouds)
+        complete(prior.PriorConfig(condition="embedding"), {}, clouds)
 
 
 def test_obedience_is_perfect_for_the_sources_themselves():
-    shapes = built_in_clouds(32, ())
+    shapes = built_in_clouds(32)
     scorer = SampleScorer(shapes["train"][:4], shapes["val"], 64, (), torch.device("cpu"))
     same, shifted = (scorer.score(scorer.references.roll(step, 0), conditioned=True) for step in (0, 1))
     assert (same["same_class"], shifted["same_class"]) == (1, 0)

@@ -32,7 +32,7 @@ def trained(*overrides, steps=range(8, 12), device=CPU):
     before, optimizer = copy.deepcopy(model), prior.make_optimizer(model.to(device), config.training)
     scaler, stage = torch.amp.GradScaler(enabled=False), prior.stage_of(steps[0], config.training)
     step = prior.stage_step(model, optimizer, scaler, config, stage)
-    batches = [to_device(prior.make_batch(shapes["train"], config, range(6), it), device) for it in steps]
+    batches = [to_device(prior.make_batch(shapes["train"], model.layout, config, range(6), it), device) for it in steps]
     losses = [step(batch, batch.it, lambda _: None) for batch in batches][-1]
     return before, model.cpu(), losses
 
@@ -51,7 +51,7 @@ def cloud_of(points):
 
 def test_reordering_the_points_reorders_the_output_and_nothing_else():
     config, model, shapes = tiny()
-    batch, order = prior.make_batch(shapes["train"], config, range(6), 0), torch.randperm(16)
+    batch, order = prior.make_batch(shapes["train"], model.layout, config, range(6), 0), torch.randperm(16)
     noises = (noise._replace(points=noise.points[:, order]) for noise in (batch.posterior_noise, batch.noise))
     a, b = (model.run(x, True, model.priors) for x in (batch, prior.Batch(batch.points[:, order], *noises, *batch[3:])))
     torch.testing.assert_close(
@@ -69,7 +69,7 @@ def test_the_point_prior_hears_the_other_points_the_time_and_the_global_latent()
 
 def test_the_vae_starts_near_the_identity():
     config, model, shapes = tiny(shaken=False)
-    output = model(prior.make_batch(shapes["train"], config, range(6), 0))
+    output = model(prior.make_batch(shapes["train"], model.layout, config, range(6), 0))
     assert 0 < (output.decoded - output.points).abs().max() < 0.05
 
 
@@ -162,8 +162,10 @@ def test_micro_batches_change_nothing(steps):
 
 
 def test_a_batch_is_the_same_on_any_number_of_ranks():
-    config, _, shapes = tiny()
-    whole, part = (prior.make_batch(shapes["train"], config, slots, 3) for slots in (range(6), range(4, 6)))
+    config, model, shapes = tiny()
+    whole, part = (
+        prior.make_batch(shapes["train"], model.layout, config, slots, 3) for slots in (range(6), range(4, 6))
+    )
     torch.testing.assert_close(part[:4], [whole.points[4:], *([x[4:] for x in pair] for pair in whole[1:4])])
 
 
@@ -177,16 +179,16 @@ def test_points_repeat_only_if_they_must(size, whole, pieces, distinct):
 def test_the_normalisation_gives_mean_0_and_deviation_1():
     _, model, _ = tiny()
     clouds = torch.randn(4, 50, 3) * torch.tensor([1, 2, 30]) + torch.randn(4, 1, 3) * 5 + 100
-    model.shift[:], model.scale[()] = prior.measure([cloud_of(x.tolist()) for x in clouds])
+    model.shift[:], model.scale[()] = prior.measure_points([cloud_of(x.tolist()) for x in clouds])
     points = model.normalise(clouds)
     assert points.mean((0, 1)).abs().max() < 1e-5 and points.square().mean().item() == pytest.approx(1)
     torch.testing.assert_close(model.denormalise(points), clouds)
 
 
 def test_rescaling_centres_a_shape_and_makes_its_longest_side_1():
-    points = prior.rescaled(cloud_of([[10, 0, 5], [14, 2, 5]])).load()
+    points = prior.rescaled(cloud_of([[10, 0, 5], [14, 2, 5]])).points()
     assert points.tolist() == [[-0.5, -0.25, 0], [0.5, 0.25, 0]]
-    assert np.ptp(tiny("data.rescale=true")[2]["val"][0].load(), axis=0).max() == pytest.approx(1)
+    assert np.ptp(tiny("data.rescale=true")[2]["val"][0].points(), axis=0).max() == pytest.approx(1)
 
 
 @pytest.mark.parametrize("method", ["ancestral", "ddim", "ode"])
@@ -221,7 +223,7 @@ def test_the_real_scores_are_those_of_different_training_shapes():
 
 
 def test_real_shapes_come_from_every_category_when_the_categories_take_turns():
-    shapes = prior.built_in_clouds(128, ())
+    shapes = prior.built_in_clouds(128)
     assert (
         prior.SampleScorer(shapes["train"], shapes["val"], 64, [], CPU).real["cov_real"] > 0.25
     )  # one family covers 4 of 16
@@ -260,12 +262,12 @@ def test_one_outlying_cloud_is_named_and_leaves_the_normalisation_alone(capsys, 
     points = np.random.default_rng(0).normal(size=(9, 50, 3))
     clouds = [cloud_of(x) for x in points[1:]]
     torch.testing.assert_close(
-        prior.measure([*clouds, cloud_of(spoil(points[0]))._replace(name="odd")]), prior.measure(clouds)
+        prior.measure_points([*clouds, cloud_of(spoil(points[0]))._replace(name="odd")]), prior.measure_points(clouds)
     )
     assert capsys.readouterr().err.count("warning: odd: over 10 times") == 1
 
 
 def test_a_draw_from_a_rescaled_cloud_is_a_draw_from_its_rescaled_points():
     cloud = prior.rescaled(cloud_of(np.random.default_rng(0).normal(50, 3, (99, 3))))
-    ours, expected = (prior.draw_points(x, 16, random_for(0)) for x in (cloud, cloud_of(cloud.load())))
+    ours, expected = (prior.draw_points(x, 16, random_for(0)) for x in (cloud, cloud_of(cloud.points())))
     assert torch.equal(ours, expected)

@@ -12,6 +12,9 @@ from common.core.errors import UserError
 from common.core.loader import random_subset
 from common.data import demo_shapes
 from common.data.fitting import place_cubes, sample_nodes
+from common.data.shapes import built_in_meshes, measure_tokens
+from common.evaluation import meshing
+from common.evaluation.meshing import extract_surface, surface_points, write_meshes
 from tests.jobs import FIXTURES, ROOT, Job
 
 VAE = FIXTURES / "format_1/vae/model.pt"
@@ -20,7 +23,8 @@ VAE = FIXTURES / "format_1/vae/model.pt"
 def tiny(tmp_path, *overrides, vae=VAE):
     words = [f"model.vae_checkpoint={vae}", f"data.cache_dir={tmp_path / 'cache'}", *overrides]
     config = load_config(prior.Config, ROOT / "tests/configs/prior_primitives.yaml", words)
-    return config, prior.PrimitiveVAE(config.model, {})
+    model, config, _ = prior.build(config, {}, torch.device("cpu"), with_data=False, is_new=True)
+    return config, model.vae
 
 
 def ball(count, radius=0.6):
@@ -34,12 +38,12 @@ def ball(count, radius=0.6):
 
 def test_tokens_decode_to_what_train_vae_reconstructs(tmp_path):
     config, vae = tiny(tmp_path)
-    shape = primitive_sets.built_in_meshes(1, config.model.primitives.count)["train"][0]
+    shape = built_in_meshes(1, config.model.primitives.count)["train"][0]
     theirs = load_config(train_vae.Config, VAE.with_name("config.yaml"))
     network = train_vae.VAE(theirs)
     network.load_state_dict(torch.load(VAE, weights_only=True)["model"])
     expected = train_vae.rebuild(network, shape, theirs, torch.device("cpu"))
-    tokens = vae.encode(shape.load()[0])
+    tokens = vae.encode(shape.fit()[0])
     assert torch.equal(tokens[:, :4], expected["fitted"].srt[:, [1, 2, 3, 0]].float())
     assert torch.equal(vae.decode(tokens).srt, expected["fitted"].srt.float())
     torch.testing.assert_close(vae.decode(tokens).values, expected["reconstructed"].values)
@@ -47,28 +51,28 @@ def test_tokens_decode_to_what_train_vae_reconstructs(tmp_path):
 
 def test_latents_are_encoded_once_for_each_vae_and_standardised(tmp_path, capsys):
     config, vae = tiny(tmp_path)
-    clouds = prior.open_meshes(config, vae)["train"]
+    clouds = prior.open_meshes(config.data, vae)["train"]
     cut = next((tmp_path / "cache").rglob("*.npy"))
     whole = cut.read_bytes()
     cut.write_bytes(whole[:-4])
-    prior.open_meshes(config, vae)
+    prior.open_meshes(config.data, vae)
     assert cut.read_bytes() == whole
     next(vae.parameters()).data += 1
-    prior.open_meshes(config, vae)
+    prior.open_meshes(config.data, vae)
     assert [line.split()[1] for line in capsys.readouterr().out.splitlines()] == ["15", "1", "15"]
     model = prior.PrimitiveDiffusion(config, vae)
-    model.shift[:], model.scale[:] = primitive_latents.measure_tokens(clouds)
+    model.shift[:], model.scale[:] = measure_tokens(clouds)
     tokens = torch.cat([model.normalise(torch.from_numpy(cloud.tokens())) for cloud in clouds])
     assert tokens.mean(0).abs().max() < 1e-3 and (tokens.std(0, correction=0) - 1).abs().max() < 1e-3
 
 
 def test_surface_points_and_meshes_lie_on_a_ball(tmp_path, capsys):
     primitives = ball(64)
-    points = primitive_latents.surface_points(primitives, 2000)
+    points = surface_points(primitives, 2000)
     assert np.abs(np.linalg.norm(points, axis=1) - 0.6).max() < 0.01 and np.abs(points.mean(0)).max() < 0.03
     empty = primitives._replace(values=-primitives.values.abs() - 1)
     (tmp_path / "sample_0007.glb").touch()
-    primitive_latents.write_meshes(tmp_path, [empty, primitives])
+    write_meshes(tmp_path, [empty, primitives])
     assert [path.name for path in tmp_path.iterdir()] == ["sample_0001.glb"]
     assert "sample 0 has no surface" in capsys.readouterr().err
     mesh = trimesh.load(tmp_path / "sample_0001.glb", force="mesh")
@@ -113,8 +117,7 @@ def test_a_subset_of_the_built_in_shapes_has_every_family():
 
 def test_only_the_samples_asked_for_are_meshed_and_none_after_a_stop_signal(tmp_path, monkeypatch):
     (config, vae), meshed = tiny(tmp_path, "model.sampler.batch_size=3"), []
-    extract = primitive_latents.extract_surface
-    monkeypatch.setattr(primitive_latents, "extract_surface", lambda *given: meshed.append(1) or extract(*given))
+    monkeypatch.setattr(meshing, "extract_surface", lambda *given: meshed.append(1) or extract_surface(*given))
     model = prior.PrimitiveDiffusion(config, vae)
     four, six = (prior.generate(model, config, count)[0].clouds for count in (4, 6))
     assert len(meshed) == 10 and torch.equal(four, six[:4])

@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +16,14 @@ from PIL import Image
 import train_prior as prior
 from common.core.config import load_config
 from common.core.errors import UserError
-from common.data import demo_shapes
+from common.data import conditions, demo_shapes
 from common.data.shapes import Shape, built_in_clouds
+from common.evaluation.shape_pictures import draw_prompt
 from tests.jobs import FIXTURES, ROOT
 from tests.mesh_files import write_obj
 
 CPU = torch.device("cpu")
+RENDERS = conditions.Renders(partial(prior.render_cloud, up="y"), 2, "")
 TINY = {
     "hidden_size": 8,
     "num_hidden_layers": 1,
@@ -69,7 +72,10 @@ def latents(folder="run/samples"):
     return prior.Latents(**{name: torch.from_numpy(x) for name, x in np.load(f"{folder}/latents.npz").items()})
 
 
-@pytest.mark.parametrize("name, kind", [("prior", "text"), ("prior", "image"), ("prior_primitives", "image")])
+@pytest.mark.parametrize(
+    "name, kind",
+    [("prior", "text"), ("prior", "image"), pytest.param("prior_primitives", "image", marks=pytest.mark.slow)],
+)
 def test_a_prompt_steers_the_samples_and_embeddings_are_made_once(main, encoders, capsys, name, kind):
     words = (
         f"model.prior.condition={kind}",
@@ -101,14 +107,14 @@ def test_an_encoder_may_move_but_not_change(main, encoders):
 
 
 def test_a_sentence_is_the_same_beside_a_longer_one(encoders):
-    encoder = Encoder("text", str(encoders / "text"), CPU)
+    encoder = prior.Encoder("text", str(encoders / "text"), CPU)
     np.testing.assert_allclose(encoder(["a chair", "a red " * 600])[0], encoder(["a chair"])[0], atol=1e-6)
 
 
 def test_without_transformers_one_line_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(UserError, match="pip install transformers"):
-        Encoder("text", None, CPU)
+        prior.Encoder("text", None, CPU)
 
 
 def test_a_library_that_a_tokenizer_lacks_is_named_in_one_line(encoders, monkeypatch):
@@ -117,7 +123,7 @@ def test_a_library_that_a_tokenizer_lacks_is_named_in_one_line(encoders, monkeyp
 
     monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", lacking)
     with pytest.raises(UserError, match=r"^cannot load .*requires the SentencePiece library$"):
-        Encoder("text", str(encoders / "text"), CPU)
+        prior.Encoder("text", str(encoders / "text"), CPU)
 
 
 def beside(source):
@@ -127,22 +133,22 @@ def beside(source):
 def test_captions_as_editors_save_them(tmp_path):
     cloud = beside(tmp_path / "a.v2.ply")
     with pytest.raises(UserError, match=r"has no caption.*a\.v2\.txt"):
-        prompts.captions_of(cloud)
+        conditions.captions_of(cloud)
     (tmp_path / "a.v2.txt").write_bytes("\ufeffa café\r\n chair \r\n".encode())
-    assert prompts.captions_of(cloud) == ["a café chair"]
+    assert conditions.captions_of(cloud) == ["a café chair"]
     problems = {b" \n": "empty", b"a" * 70_000: "limit"}
     problems |= {"a café".encode(encoding): "not in UTF-8" for encoding in ("utf-16", "cp1252")}
     problems["a chair".encode("utf-16-le")] = "not in UTF-8"
     for content, problem in problems.items():
         (tmp_path / "a.v2.txt").write_bytes(content)
         with pytest.raises(UserError, match=rf"a\.v2\.txt: .*{problem}"):
-            prompts.captions_of(cloud)
+            conditions.captions_of(cloud)
     (tmp_path / "b.TXT").write_text("a sofa")
-    assert prompts.captions_of(beside(tmp_path / "b.ply")) == ["a sofa"]
+    assert conditions.captions_of(beside(tmp_path / "b.ply")) == ["a sofa"]
 
 
 def test_a_tile_tells_accents_apart():
-    assert not torch.equal(prompts.tile("é"), prompts.tile("è"))
+    assert not torch.equal(draw_prompt("é"), draw_prompt("è"))
 
 
 def test_edited_captions_and_misread_conditions_are_remarked_on(main, encoders, capsys):
@@ -164,19 +170,19 @@ def test_edited_captions_and_misread_conditions_are_remarked_on(main, encoders, 
 
 def test_a_picture_beside_a_mesh_is_its_prompt_unless_it_is_its_texture(tmp_path):
     cloud = beside(write_obj(tmp_path, "model.png"))
-    first, second = prompts.pictures_of(cloud, 2, "y")
+    first, second = conditions.pictures_of(cloud, RENDERS)
     assert first != second
     Image.new("RGB", (5, 5), "blue").save(tmp_path / "model.Webp", lossless=True)
-    assert [picture.getpixel((2, 2)) for picture in prompts.pictures_of(cloud, 2, "y")] == [(0, 0, 255)]
+    assert [picture.getpixel((2, 2)) for picture in conditions.pictures_of(cloud, RENDERS)] == [(0, 0, 255)]
     write_obj(tmp_path, "skin.png")
-    assert prompts.pictures_of(cloud, 2, "y")[0].tobytes() == Image.open(tmp_path / "model.png").tobytes()
+    assert conditions.pictures_of(cloud, RENDERS)[0].tobytes() == Image.open(tmp_path / "model.png").tobytes()
 
 
 def test_a_photo_is_turned_upright_and_padded(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6  # a quarter turn
     Image.new("RGB", (40, 20)).save(tmp_path / "a.jpg", exif=exif)
-    assert (np.array(prompts.read_picture(tmp_path / "a.jpg"))[..., 0] < 128).sum(0).tolist() == [0] * 10 + [
+    assert (np.array(conditions.read_picture(tmp_path / "a.jpg"))[..., 0] < 128).sum(0).tolist() == [0] * 10 + [
         40
     ] * 20 + [0] * 10
 
@@ -187,10 +193,10 @@ def test_captions_name_family_and_colour_and_a_pair_can_be_left_out():
         "yellow",
         "blue",
     ]
-    shapes = built_in_clouds(128, ())
-    assert all(cloud.category in caption for cloud in shapes["val"] for caption in prompts.captions_of(cloud))
-    gone = set(shapes["train"]) - set(prompts.leave_out(shapes, ["Green chair", "amp"])["train"])
-    assert {prompts.captions_of(cloud)[0] for cloud in gone} == {"a green chair"}
+    shapes = built_in_clouds(128)
+    assert all(cloud.category in caption for cloud in shapes["val"] for caption in conditions.captions_of(cloud))
+    gone = set(shapes["train"]) - set(conditions.leave_out(shapes, ["Green chair", "amp"])["train"])
+    assert {conditions.captions_of(cloud)[0] for cloud in gone} == {"a green chair"}
 
 
 # ---- Using a model ---------------------------------------------------------------------------------------------------
@@ -198,11 +204,11 @@ def test_captions_name_family_and_colour_and_a_pair_can_be_left_out():
 
 def test_slerp_follows_a_circle_and_pairing_undoes_a_shuffle():
     angles = torch.tensor([0, 0.3, 1]) * torch.pi / 2
-    blended = slerp(*torch.eye(2), torch.tensor([0, 0.3, 1]))
+    blended = prior.slerp(*torch.eye(2), torch.tensor([0, 0.3, 1]))
     torch.testing.assert_close(blended, torch.stack([angles.cos(), angles.sin()], 1))
     points = torch.randn(30, 3)
     shuffled = points[torch.randperm(30)] + 5
-    torch.testing.assert_close(shuffled[paired(points, shuffled)], points + 5)
+    torch.testing.assert_close(shuffled[prior.paired(points, shuffled)], points + 5)
 
 
 def test_between_a_shape_and_itself_the_flow_comes_back():
@@ -211,12 +217,14 @@ def test_between_a_shape_and_itself_the_flow_comes_back():
     model = prior.LION(config)
     for weight in model.average.parameters():
         weight.normal_(0, 0.15)
-    shape = prior.Latents(*(torch.randn(1, *sides) for sides in prior.latent_shapes(config)))
+    shape = prior.Latents(*(torch.randn(1, *sides) for sides in model.layout[1:3]))
     found = prior.interpolate(model, config, shape, shape)
     torch.testing.assert_close(found.points, shape.points.expand_as(found.points), atol=0.01, rtol=0)
 
 
-@pytest.mark.parametrize("name, suffix", [("prior", "ply"), ("prior_primitives", "glb")])
+@pytest.mark.parametrize(
+    "name, suffix", [("prior", "ply"), pytest.param("prior_primitives", "glb", marks=pytest.mark.slow)]
+)
 def test_an_interpolation_ends_at_the_reconstructions_and_the_docs_python_runs(main, tmp_path, name, suffix):
     trimesh.creation.box([1, 2, 1]).export("chair.glb")
     trimesh.creation.icosphere(1).export("ball.obj")

@@ -47,6 +47,7 @@ def test_a_checkpoint_brings_its_vae_to_other_priors(unbroken, job):
     assert "points_denoising" in job.rows()[0] and "1nna" in job.rows()[-1]
 
 
+@pytest.mark.slow
 def test_samples_are_in_the_datas_coordinates_and_need_no_data(job, tmp_path):
     (tmp_path / "data").mkdir()
     for i in range(12):

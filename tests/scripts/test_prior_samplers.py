@@ -71,14 +71,16 @@ def test_ddims_steps(spacing, expected):
 
 def test_the_solver_works_harder_for_a_tolerance_and_for_each_item_alone():
     rates = torch.tensor([0.1, 4.0]).view(2, 1, 1)
-    results = [solve_to_zero(lambda x, t: -2 * t * rates * x, torch.ones(2, 1, 1), 1, tol) for tol in (1e-2, 1e-5)]
+    results = [
+        prior.solve_to_zero(lambda x, t: -2 * t * rates * x, torch.ones(2, 1, 1), 1, tol) for tol in (1e-2, 1e-5)
+    ]
     (rough, few), (fine, many) = results
     torch.testing.assert_close(fine, rates.exp(), rtol=1e-3, atol=0)
     assert few[1] < many[1] and many[0] < many[1]
-    alone = solve_to_zero(lambda x, t: -2 * t * rates[:1] * x, torch.ones(1, 1, 1), 1, 1e-2)
+    alone = prior.solve_to_zero(lambda x, t: -2 * t * rates[:1] * x, torch.ones(1, 1, 1), 1, 1e-2)
     assert (alone[0], alone[1]) == (rough[0], few[0])
 
 
 def test_the_solver_ends_on_values_that_are_not_finite():
-    x, evaluations = solve_to_zero(lambda x, t: x * torch.nan, torch.ones(1, 1, 1), 1, 1e-3)
+    x, evaluations = prior.solve_to_zero(lambda x, t: x * torch.nan, torch.ones(1, 1, 1), 1, 1e-3)
     assert x.isnan().all() and evaluations < 20

@@ -1,4 +1,4 @@
-"""Several ranks and nodes, on real processes. test_behaviour.py says which scripts run when."""
+"""Several ranks and nodes, on real processes. conftest.py says on which scripts."""
 
 import socket
 import sys
@@ -37,6 +37,8 @@ def train_step(model, optimizer, scaler, config, batch, it, end_phase, step=trai
 """
 
 
+@pytest.mark.every_script
+@pytest.mark.slow
 def test_two_ranks_and_micro_batches_compute_the_gradients_of_one(finished, job):
     words = ("--checkpoint", finished.folder / "model.pt", *WITHOUT_DROPOUT.get(job.name, ()))
     job, found = job.altered(SAVE_GRADIENTS), []
@@ -48,11 +50,13 @@ def test_two_ranks_and_micro_batches_compute_the_gradients_of_one(finished, job)
     assert torch.equal(found[1], found[2]) and (found[1] - found[0]).norm() < 1e-4 * found[0].norm()
 
 
-@pytest.mark.parametrize("ranks, items", [(2, 3), pytest.param(3, 2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks, items", [pytest.param(2, 3, marks=pytest.mark.every_script), (3, 2)])
+@pytest.mark.slow
 def test_scores_do_not_depend_on_the_ranks(finished, ranks, items):
     assert untimed(finished.scores("--max-eval", items, ranks=ranks)) == untimed(finished.scores("--max-eval", items))
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_on_one_rank_is_skipped_by_all(job):
     assert "step 2 was skipped" in job.altered(SPOIL_ONE_LOSS).run("--exit-after", 3, ranks=2).stderr
     ours, theirs = ([torch.load(job.folder.parent / f"weights{rank}_{it}.pt") for it in range(3)] for rank in (0, 1))
@@ -60,6 +64,7 @@ def test_a_loss_that_is_not_finite_on_one_rank_is_skipped_by_all(job):
     assert job.checkpoint()["skipped"] == 1
 
 
+@pytest.mark.slow
 def test_a_batch_that_does_not_divide_is_refused(job):
     result = finish(job.start("training.batch_size=7", ranks=2))
     assert result.returncode and "error: training.batch_size is 7, which does not divide among 2" in result.stderr
@@ -85,7 +90,8 @@ atexit.register(lambda: print("threads:", [path.read_text() for path in Path("/p
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("words", [pytest.param(("--eval-only",), marks=pytest.mark.slow), ("--exit-after", 13)])
+@pytest.mark.parametrize("words", [("--eval-only",), ("--exit-after", 13)])
+@pytest.mark.slow
 def test_no_thread_of_the_group_outlives_the_script(copy, words):
     """One that frees a tensor while Python shuts down aborts the process."""
     output = copy.altered(LIST_THREADS).run(*words, "--max-eval", 2, ranks=2).stdout

@@ -8,7 +8,7 @@ import pytest
 
 import train_srt
 
-OTHERS = ["nerf", "vae", "prior"]
+OTHERS = ["cascade", "nerf", "vae", "prior"]
 
 
 @pytest.mark.parametrize("other", OTHERS)

@@ -16,7 +16,7 @@ from common.core.config import CONFIGS, load_config
 from common.core.errors import UserError
 from common.core.loader import random_for, take, to_device
 from common.formats import gta
-from common.geometry import camera_paths, cameras
+from common.geometry import cameras
 from tests.jobs import FIXTURES, ROOT
 
 REFERENCE = FIXTURES / "srt_reference"
@@ -38,6 +38,11 @@ def tiny(model_type, *overrides):
 def random_poses(*shape):
     skew = torch.randn(*shape, 3, 3, dtype=torch.float64)
     return cameras.rigid(torch.linalg.matrix_exp(skew - skew.mT), torch.randn(*shape, 3, dtype=torch.float64))
+
+
+def check_distance(world_to_camera, expected):
+    views = cameras.Cameras(world_to_camera, None, None)
+    srt.check_distance(srt.Views("", None, views, None, views), expected)
 
 
 def transforms(poses, pixels):
@@ -301,7 +306,7 @@ def test_each_layers_unit_of_length_gets_its_true_gradient(model_type):
 def test_a_camera_distance_that_does_not_fit_is_reported(capsys, unit, expected, said):
     positions = 10 * unit * torch.nn.functional.normalize(torch.randn(6, 3, dtype=torch.float64), dim=1)
     centre, up = torch.tensor([[5.0, -3, 2], [0, 0, 1]], dtype=torch.float64)
-    camera_paths.check_distance(cameras.look_at(centre + positions, centre, up).numpy(), expected)
+    check_distance(cameras.look_at(centre + positions, centre, up), expected)
     warning = capsys.readouterr().err
     assert said in warning and bool(said) == bool(warning)
 
@@ -322,7 +327,7 @@ def test_the_documented_distance_fits_nmrs_cameras(capsys):
     (stated,) = re.findall(r"dataset=nmr model.args.camera_distance=([\d.]+)", (ROOT / "docs/srt.md").read_text())
     positions = 2.732 * torch.nn.functional.normalize(torch.randn(24, 3).double(), dim=1)
     poses = cameras.look_at(positions, 0 * positions, torch.tensor([0, 1.0, 0]).double())
-    camera_paths.check_distance(poses.numpy(), float(stated))
+    check_distance(poses, float(stated))
     assert not capsys.readouterr().err
 
 

@@ -7,7 +7,7 @@ import torch
 import train_srt as srt
 from common.core.config import load_config
 from common.core.errors import UserError
-from common.evaluation.metrics import VGG, load_lpips
+from common.evaluation.metrics import load_lpips
 from tests.jobs import ROOT
 from tests.scene_files import write_nmr
 
@@ -19,17 +19,17 @@ def settings(*overrides):
 @pytest.mark.parametrize("side, size, expected", [(17, 4, 16), (99, 8, 16), (5, 1, 5)])
 def test_patches_drawn_together_join_into_a_square_of_the_image_and_reach_every_pixel(side, size, expected):
     images = torch.arange(21 * 30).view(1, 21, 30, 1).expand(2000, -1, -1, -1)
-    corners, pixels = sample_square(images, side, size, np.random.default_rng(0))
-    squares = join_squares(pixels)
+    corners, pixels = srt.sample_square(images, side, size, np.random.default_rng(0))
+    squares = srt.join_squares(pixels)
     for (top, left), square in zip(corners[:20, 0], squares, strict=False):
         assert torch.equal(square, images[0, top : top + expected, left : left + expected])
     assert len(squares.unique()) == 21 * 30
 
 
 @pytest.mark.parametrize("model_type", ["fast", "tsrt"])
-def test_the_perceptual_term_is_the_lpips_of_the_rendered_squares(model_type):
+def test_the_perceptual_term_is_the_lpips_of_the_rendered_squares(model_type, vgg):
     words = "data.image_size=[16,16]", "data.num_points=512", "training.perceptual_weight=0.5"
-    config = settings(*words, f"model.model_type={model_type}")
+    config = settings(*words, f"model.model_type={model_type}", f"training.vgg={vgg}")
     scenes = srt.open_scenes(config.data, "train")
     batch = srt.make_batch(scenes, config, range(1), 0)
     model = srt.SRT(config.model).eval()
@@ -38,9 +38,9 @@ def test_the_perceptual_term_is_the_lpips_of_the_rendered_squares(model_type):
 
     size = model.query_size
     images, truth = (
-        torch.stack([join_patches(x, 16, 16, size) for x in each[0]]) for each in (predicted, batch.colours / 255)
+        torch.stack([srt.join_patches(x, 16, 16, size) for x in each[0]]) for each in (predicted, batch.colours / 255)
     )
-    lpips = load_lpips(VGG, torch.device("cpu"))(images, truth).mean()
+    lpips = load_lpips(vgg, torch.device("cpu"))(images, truth).mean()
     torch.testing.assert_close(losses["loss"], (images - truth).square().mean() + 0.5 * lpips)
     losses["perceptual"].backward()
     assert any(weight.grad is not None and weight.grad.any() for weight in model.decoder.parameters())

@@ -16,6 +16,7 @@ MSN = ("data.dataset=msn", "training.batch_size=2")
 FAST = ("model.model_type=fast", "training.muon=true", "model.args.patch_size=4")
 
 
+@pytest.mark.slow
 def test_the_fast_model_learns_and_films_unseen_scenes(tmp_path):
     job = Job("srt", tmp_path / "run")
     job.run(*FAST, "training.max_it=150", "training.lr=1e-2", "training.decay_it=150", "training.validate_every=0")

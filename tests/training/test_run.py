@@ -19,7 +19,7 @@ from common.formats.posed_photos import read_capture
 from common.training.log import Log
 from common.training.provenance import shape_contents, shape_names, warn_of_trained_shapes
 from common.training.run import Run, run_folder
-from tests.capture_files import write_transforms
+from tests.capture_files import opened, write_transforms
 from tests.jobs import FIXTURES
 from tests.mesh_files import quadrants, write_obj
 from tests.scene_files import write_nmr
@@ -42,29 +42,24 @@ def evaluate(folder, score, max_eval=None, metric="psnr", full_scale=False, held
 
 
 def bests(folder, metric="psnr"):
-    """model_best.pt's score, and the others'."""
-    main, *others = (torch.load(path)["scores"].get(metric) for path in sorted(folder.glob("model_best*.pt")))
-    return main, sorted(others, key=str)
+    """model_best.pt's score, and the renamed ones', in order."""
+    *others, main = (torch.load(path)["scores"].get(metric) for path in sorted(folder.glob("model_best*.pt")))
+    return main, others
 
 
-@pytest.mark.parametrize("other", [{"max_eval": 1}, {"num_points": 999}, {"full_scale": True}, {"held_out": "w"}])
-@pytest.mark.parametrize("score", [5, 31])
-def test_a_score_of_another_kind_neither_beats_the_best_nor_opens_the_way_for_a_worse_one(tmp_path, other, score):
-    evaluate(tmp_path, 30)
-    evaluate(tmp_path, score, **other)
-    evaluate(tmp_path, 10)
-    evaluate(tmp_path, score - 1, **other)
-    assert bests(tmp_path) == (30, [score])
-    evaluate(tmp_path, 32, max_eval=500)  # which is all of them
-    evaluate(tmp_path, score + 1, **other)
-    assert bests(tmp_path) == (32, [score + 1])
-
-
-@pytest.mark.parametrize("first, then", [({"max_eval": 1}, {}), ({}, {"held_out": "vw"})])
-def test_a_score_on_more_items_takes_over_and_the_old_best_is_kept(tmp_path, first, then):
-    evaluate(tmp_path, 99, **first)
-    evaluate(tmp_path, 20, **then)
-    assert bests(tmp_path) == (20, [99])
+@pytest.mark.parametrize(
+    "other", [{"max_eval": 1}, {"num_points": 999}, {"full_scale": True}, {"held_out": "w"}, {"held_out": "vw"}]
+)
+def test_the_best_is_renamed_when_scoring_changes_and_is_never_lost(tmp_path, other):
+    for score in (29, 30, 10):
+        evaluate(tmp_path, score)
+    evaluate(tmp_path, 20, max_eval=500)  # which is all of them
+    assert bests(tmp_path) == (30, [])
+    for score in (5, 6, 4):
+        evaluate(tmp_path, score, **other)
+    assert bests(tmp_path) == (6, [30]) and (tmp_path / "model_best.1.pt").exists()
+    evaluate(tmp_path, 7)
+    assert bests(tmp_path) == (7, [30, 6])
 
 
 def test_the_best_1nna_is_the_nearest_to_a_half(tmp_path):
@@ -76,7 +71,7 @@ def test_the_best_1nna_is_the_nearest_to_a_half(tmp_path):
 def test_a_released_best_is_compared_with(tmp_path):
     evaluate(tmp_path, 30)
     stored = torch.load(tmp_path / "model_best.pt")
-    del stored["scoring"], stored["config"]["data"]["max_side"]
+    del stored["scoring"], stored["config"]["data"]["every_input"]
     torch.save(stored, tmp_path / "model_best.pt")
     for score in (10, 31):
         evaluate(tmp_path, score)
@@ -134,7 +129,7 @@ def test_evaluation_takes_the_run_beside_its_config_unless_runs_has_one(tmp_path
 
 
 def field_run(folder, root):
-    photos = Photos(read_capture(root).photos)
+    photos = opened(read_capture(root).photos)
     model = torch.nn.Linear(1, 1)
     return Run(folder, "script", train_nerf.Config(), photos.identities(), data_contents=photos.contents(), model=model)
 

@@ -1,7 +1,9 @@
-"""The real wandb, offline, and the real rtpt. test_behaviour.py says which scripts run when."""
+"""The real wandb, offline, and the real rtpt. conftest.py says on which scripts."""
 
 import os
 import subprocess
+
+import pytest
 
 from tests.jobs import FOREVER, finish
 
@@ -21,6 +23,7 @@ def test_wandb_gets_config_scalars_and_pictures_under_one_id(job):
         assert list(run.glob("files/media/images/**/*.png"))
 
 
+@pytest.mark.slow
 def test_training_outlives_wandb_with_one_warning(job):
     process = job.start(*FOREVER, "--wandb", "training.num_workers=0")
     job.wait_until_training(process)
@@ -32,6 +35,7 @@ def test_training_outlives_wandb_with_one_warning(job):
     assert result.stderr.count("warning: wandb failed") == 1 and "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_rtpt_sets_every_ranks_title_on_a_resume(copy):
     process = copy.start("training.max_it=1e5", "--rtpt", "AB", ranks=2)
     copy.wait_until_training(process)
@@ -58,6 +62,7 @@ wandb.init = init
 """
 
 
+@pytest.mark.slow
 def test_without_a_connection_wandb_logs_offline(job):
     result = job.altered(FAIL_ONCE_REGISTERED).run("--wandb", "--exit-after", 2)
     assert "could not connect (timed out)" in result.stderr and "wandb failed" not in result.stderr

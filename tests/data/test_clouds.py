@@ -3,7 +3,7 @@ import pytest
 import trimesh
 
 from common.core.errors import UserError
-from common.data.shapes import built_in_clouds, folder_clouds, rescaled
+from common.data.shapes import built_in_clouds, folder_clouds, measure_points, of_categories, rescaled
 from common.formats import clouds
 from common.formats.clouds import read_cloud, write_ply
 
@@ -61,9 +61,9 @@ def test_a_cloud_in_map_coordinates_needs_rescaling_and_keeps_its_detail(tmp_pat
     (tmp_path / "data/valid").mkdir(parents=True)
     np.savetxt(tmp_path / "data/valid/a.xyz", POINTS / 10 + np.array([5e5, 5.4e6, 300]))
     (cloud,) = folder_clouds(str(tmp_path / "data"), str(tmp_path / "cache"), ())["val"]
-    np.testing.assert_allclose(rescaled(cloud).load(), (POINTS - POINTS.mean(0)) / 8.25, atol=1e-6)
+    np.testing.assert_allclose(rescaled(cloud).points(), (POINTS - POINTS.mean(0)) / 8.25, atol=1e-6)
     with pytest.raises(UserError, match="too far from the origin"):
-        measure([cloud])
+        measure_points([cloud])
 
 
 @pytest.mark.parametrize("suffix", ["ply", "obj", "glb", "stl"])
@@ -124,4 +124,7 @@ def test_splits_stay_when_files_are_added(tmp_path):
 
 
 def test_built_in_shapes_can_be_chosen_by_family():
-    assert [cloud.name for cloud in built_in_clouds(8, ["lamp"])["train"]] == ["lamp/train_2", "lamp/train_6"]
+    assert [cloud.name for cloud in of_categories(built_in_clouds(8), ["lamp"])["train"]] == [
+        "lamp/train_2",
+        "lamp/train_6",
+    ]

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import train_srt as srt
 from common.core.loader import random_for, take
 from common.geometry import cameras
 
@@ -27,12 +28,12 @@ def test_the_views_agree_at_the_true_depth_whatever_their_intrinsics():
     targets = looking_at_the_floor([[0.5, 0.5, 5], [-1, 0, 4]], [50, 80], [16, 24])
     images = floor(inputs, cameras.pixel_grid(48, 64))[0].view(1, 3, 48, 64, 3)
     corners = torch.tensor([[0, 0], [9, 17]]).expand(1, 2, 2, 2)
-    seen = plane_sweep.sweep(images, inputs, targets, corners, 4, DEPTHS).flatten(2, 3)
+    seen = srt.sweep(images, inputs, targets, corners, 4, DEPTHS).flatten(2, 3)
     truth, distances = floor(targets, (corners[..., None, :] + cameras.pixel_grid(4, 4)).flatten(2, 3))
-    best = seen[..., 3 * plane_sweep.WEIGHTINGS].argmin(-1)  # the least variance, with equal weights
+    best = seen[..., 3 * srt.WEIGHTINGS].argmin(-1)  # the least variance, with equal weights
     assert (DEPTHS[best] - distances).abs().max() < 0.06
     chosen = seen.take_along_dim(best[..., None, None], -2)[..., 0, :]
-    for colours in chosen[..., : 3 * plane_sweep.WEIGHTINGS].split(3, -1):
+    for colours in chosen[..., : 3 * srt.WEIGHTINGS].split(3, -1):
         torch.testing.assert_close(colours, truth, atol=0.04, rtol=0)
     torch.testing.assert_close(chosen[..., -1], torch.ones(1, 2, 32))
 
@@ -40,14 +41,14 @@ def test_the_views_agree_at_the_true_depth_whatever_their_intrinsics():
 def test_nothing_is_seen_behind_a_camera_or_at_its_centre():
     view = looking_at_the_floor([[0, 0, 5]], [30], [16, 16])
     origins, up = torch.tensor([[[0, 0, 1]]]).double(), torch.tensor([[[0, 0, 1]]]).double()
-    seen = plane_sweep.look_up(torch.ones(1, 1, 16, 16, 1), view, origins, up, torch.tensor([1, 3.9, 4, 4.1, 9]))
+    seen = srt.look_up(torch.ones(1, 1, 16, 16, 1), view, origins, up, torch.tensor([1, 3.9, 4, 4.1, 9]))
     assert seen.flatten().tolist() == pytest.approx([1, 1, 0, 0, 0])
 
 
 def test_weights_favour_the_view_along_the_ray():
     views = looking_at_the_floor([[5, 0, 0.001], [0, 0, 5], [3, 0, 4]], [30] * 3, [16, 16])
     origin, down = torch.tensor([[[0, 0, 2]]]).double(), torch.tensor([[[0, 0, -1]]]).double()
-    equal, mild, strong = plane_sweep.view_weights(views, origin, down, torch.tensor(2))[0, 0]
+    equal, mild, strong = srt.view_weights(views, origin, down, torch.tensor(2))[0, 0]
     inverse = 1 / (1.001 - torch.tensor([0.0002, 1, 0.8]))
     torch.testing.assert_close(equal, torch.full([3], 1 / 3))
     torch.testing.assert_close(mild, inverse / inverse.sum(), atol=1e-5, rtol=0)
@@ -57,9 +58,9 @@ def test_weights_favour_the_view_along_the_ray():
 @pytest.mark.parametrize("height, width", [(8, 12), (9, 7)])
 def test_patches_join_into_their_image_and_samples_lie_inside_it(height, width):
     images = torch.rand(2, height, width, 3)
-    pixels_last = cut_patches(images, 4).unflatten(-1, (3, 16))
-    assert torch.equal(join_patches(pixels_last[1].mT.contiguous(), height, width, 4), images[1])
-    corners, colours = sample_patches(images, 99, 4, random_for(0))
+    pixels_last = srt.cut_patches(images, 4).unflatten(-1, (3, 16))
+    assert torch.equal(srt.join_patches(pixels_last[1].mT.contiguous(), height, width, 4), images[1])
+    corners, colours = srt.sample_patches(images, 99, 4, random_for(0))
     assert len(corners[1].unique(dim=0)) == len(colours[1]) == 6
     for (row, column), patch in zip(corners[1].tolist(), colours[1], strict=True):
         assert torch.equal(patch, images[1, row : row + 4, column : column + 4].flatten(0, 1))
@@ -71,14 +72,14 @@ def test_features_follow_their_definition(is_half):
     targets = looking_at_the_floor([[0.5, 0.5, 5]], [20], [16, 24])
     images, corner = torch.rand(1, 3, 24, 32, 3) - 0.5, torch.tensor([5, 9])
     with torch.autocast("cpu", torch.bfloat16, enabled=is_half):
-        features = plane_sweep.sweep(images, inputs, targets, corner.view(1, 1, 1, 2), 2, DEPTHS)[0, 0, 0]
+        features = srt.sweep(images, inputs, targets, corner.view(1, 1, 1, 2), 2, DEPTHS)[0, 0, 0]
 
     origin = cameras.positions(targets)
     directions = cameras.ray_directions(targets, (corner + cameras.pixel_grid(2, 2))[None, None])[:, 0]
     along = torch.nn.functional.normalize(directions.mean(1, keepdim=True), dim=-1)
-    weights = plane_sweep.view_weights(inputs, origin, along, DEPTHS.median())[0, 0, :, :, None, None]
+    weights = srt.view_weights(inputs, origin, along, DEPTHS.median())[0, 0, :, :, None, None]
     with_ones = torch.cat([images, torch.ones(1, 3, 24, 32, 1)], -1)
-    seen = plane_sweep.look_up(with_ones, inputs, origin.expand(1, 4, 3), directions, DEPTHS)[0].movedim(1, -1)
+    seen = srt.look_up(with_ones, inputs, origin.expand(1, 4, 3), directions, DEPTHS)[0].movedim(1, -1)
     colours, visible = seen[..., :3], seen[..., 3]  # [inputs, pixels, depths, ...]
     assert 0.3 < visible.mean() < 0.95
     coverage = (weights * visible).sum(1)

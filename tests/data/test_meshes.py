@@ -8,7 +8,8 @@ import torch
 from common.core.errors import UserError
 from common.core.files import find_files
 from common.core.loader import split_of
-from common.data.shapes import fit_folder, folder_meshes
+from common.data import cache, fitting
+from common.data.shapes import FIT_CODE, fit_folder, fitting_code, folder_meshes
 from common.formats import meshes
 from common.formats.primx import map_primitives, read_cubes, read_primitives
 from common.geometry import surfaces
@@ -89,7 +90,7 @@ def test_primx_files_are_used_as_they_are(tmp_path):
     ]
     for shape, state in zip(sorted(shapes), states, strict=True):
         assert shape.size == len(state["srt_param"]) and torch.equal(
-            shape.load()[0].values.flatten(1), state["feat_param"]
+            shape.fit()[0].values.flatten(1), state["feat_param"]
         )
     assert not list((tmp_path / "cache").rglob("*.pt"))
 
@@ -129,13 +130,13 @@ def test_parts_of_a_file_equal_the_whole_one_however_its_tensors_lie(tmp_path, d
 
 def test_a_bug_in_the_fitting_code_is_not_blamed_on_the_mesh(tmp_path, monkeypatch):
     write_boxes(tmp_path / "data", range(1))
-    monkeypatch.setattr(primitive_fitting, "place_cubes", lambda *_: {}["typo"])
+    monkeypatch.setattr(fitting, "place_cubes", lambda *_: {}["typo"])
     with pytest.raises(RuntimeError, match=r"the fitting code failed on .*model.off") as caught:
         fit_folder(tmp_path / "data", tmp_path / "cache", 8)
     assert isinstance(caught.value.__cause__, KeyError)
 
 
-@pytest.mark.parametrize("module", [primitive_fitting, surfaces, meshes])
+@pytest.mark.parametrize("module", [fitting, surfaces, meshes])
 def test_an_edit_to_the_fitting_code_gives_new_fits_and_a_comment_does_not(tmp_path, summary, monkeypatch, module):
     summary()
     for number, (line, new) in enumerate([("\n# a note\n", 0), ("LONGEST_SIDE = 2\n", 2)]):
@@ -147,7 +148,7 @@ def test_an_edit_to_the_fitting_code_gives_new_fits_and_a_comment_does_not(tmp_p
 
 def test_the_fitting_code_is_that_of_its_version():
     """After an edit, set FIT_CODE to the new value. Raise FIT_VERSION too if fits have changed."""
-    assert primitive_sets.fitting_code() == primitive_sets.FIT_CODE
+    assert fitting_code() == FIT_CODE
 
 
 def test_fitting_takes_the_jobs_cores_and_not_the_nodes(data, summary, monkeypatch):
@@ -156,7 +157,7 @@ def test_fitting_takes_the_jobs_cores_and_not_the_nodes(data, summary, monkeypat
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1}, raising=False)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     monkeypatch.setattr(
-        prepared, "prefetch", lambda make, indices, workers, _: asked.append(workers) or map(make, indices)
+        cache, "prefetch", lambda make, indices, workers, _: asked.append(workers) or map(make, indices)
     )
     summary()
     assert asked in ([1], [0])  # 0 under a quota of one core
