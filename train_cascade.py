@@ -134,7 +134,6 @@ class TrainingConfig:
     decay_rate: Positive = 0.03
     noadamW: bool = False  # Adam without weight decay
     muon: bool = True  # Muon for the hidden layers' matrices
-    true_depth_weight: Weight = 1.0  # where depths are known, of their loss beside what the photo teaches of depth
     perceptual_weight: Weight = 0.0  # of LPIPS in the loss
     vgg: str = VGG  # for that and for --lpips: a name on the Hugging Face hub, or a folder with its model.safetensors
     grad_clip: Weight = 1.0  # largest gradient norm; 0 turns it off
@@ -193,7 +192,6 @@ class Frustum(NamedTuple):
 class Crops(NamedTuple):
     frustum: Frustum
     truth: Tensor  # [B, h, w, 4] uint8, with 0 in the last channel where the photo is masked
-    disparity: Tensor  # [B, h, w]: the true ones, in the frustum's unit; 0 where they are not known
 
 
 def cut_frustum(capture: PosedCapture, shot: Shot, rows: range, columns: range) -> Frustum:
@@ -302,19 +300,17 @@ def add_occluder(
 
 def augment(crop: Crops, rng: np.random.Generator) -> Crops:
     """Shuffle the colour channels, and mirror the target in any of the eight ways that keep a square."""
-    frustum, truth, disparity = crop
+    frustum, truth = crop
     rays = frustum.rays
     mirror = torch.eye(4)  # of the target's frame
     for axis in (0, 1):  # x, then y
         if rng.random() < 0.5:
             rays = rays.flip(2 - axis)
             truth = truth.flip(1 - axis)
-            disparity = disparity.flip(1 - axis)
             mirror[axis] *= -1
     if rng.random() < 0.5:
         rays = rays.mT
         truth = truth.transpose(0, 1)
-        disparity = disparity.T
         mirror = mirror[[1, 0, 2, 3]]
     channels = [*rng.permutation(3).tolist(), 3]
     frustum = frustum._replace(
@@ -323,7 +319,7 @@ def augment(crop: Crops, rng: np.random.Generator) -> Crops:
         positions=frustum.positions @ mirror[:3, :3].T,
         rays=torch.einsum("ij,jhw->ihw", mirror[:2, :2], rays),
     )
-    return Crops(frustum, truth[..., channels], disparity)
+    return Crops(frustum, truth[..., channels])
 
 
 # ---- Data: batches ---------------------------------------------------------------------------------------------------
@@ -344,14 +340,6 @@ def open_captures(data: DataConfig, split: str, needed: bool = True, take_all: b
     return Captures(folders, data.max_side, hold_out_every, data.colmap_path, is_one_capture, split == "train")
 
 
-def cut_square(image: np.ndarray, top: int, left: int, size: int) -> Tensor:
-    """What a tiny image lacks is 0, which counts as masked."""
-    square = np.zeros((size, size, *image.shape[2:]), image.dtype)
-    part = image[top : top + size, left : left + size]
-    square[: part.shape[0], : part.shape[1]] = part
-    return torch.from_numpy(square)
-
-
 def sample_crop(capture: PosedCapture, data: DataConfig, rng: np.random.Generator) -> Crops:
     """A random square of a random photo, with some of its nearest others as inputs. The result has no B yet."""
     number = rng.choice(capture.pool)
@@ -370,17 +358,14 @@ def sample_crop(capture: PosedCapture, data: DataConfig, rng: np.random.Generato
     corner = rng.integers(-size // 4, last + size // 4 + 1)  # borders are hard, so aim past them,
     top, left = corner.clip(0, last)  # and crops land on them often
     frustum = cut_frustum(capture, shot, range(top, top + size), range(left, left + size))
-    truth = cut_square(photo, top, left, size)
-    depth = capture.photos[number].depth
-    disparity = torch.zeros(size, size)
-    if depth is not None:
-        disparity = cut_square(1 / (depth * shot.disparities[1]), top, left, size).float()
+    square = photo[top : top + size, left : left + size]
+    missing = size - np.array(square.shape[:2])  # of a tiny photo; zeros count as masked
+    truth = torch.from_numpy(np.pad(square, ((0, missing[0]), (0, missing[1]), (0, 0))))
     if rng.random() < data.occluders:
-        disparity = torch.zeros(size, size)
         for place in np.sort(rng.uniform(0.5, 1, rng.integers(1, 3))):  # one or two, in the nearer half of the range
             texture = capture.view(rng.choice(inputs)).image
             frustum, truth = add_occluder(frustum, truth, texture, place, rng)
-    return augment(Crops(frustum, truth, disparity), rng)
+    return augment(Crops(frustum, truth), rng)
 
 
 def make_batch(captures: Captures, config: Config, slots: range, it: int) -> Crops:
@@ -396,11 +381,11 @@ def make_batch(captures: Captures, config: Config, slots: range, it: int) -> Cro
     for slot in slots:
         position = it * config.training.batch_size + slot
         rng = random_for(config.seed, "train", position)
-        rng.integers(len(captures), size=200)  # a stored run's crops come after these numbers
+        rng.integers(len(captures), size=200)  # skipped: stored runs' crops come after these numbers
         index = item_at(position, config.seed, (each,) * len(captures)) // each
         crops.append(read_or_replace(partial(read, rng=rng), index, len(captures)))
-    frustums, truths, disparities = zip(*crops, strict=True)
-    return Crops(stack_frustums(frustums), torch.stack(truths), torch.stack(disparities))
+    frustums, truths = zip(*crops, strict=True)
+    return Crops(stack_frustums(frustums), torch.stack(truths))
 
 
 # ---- Model: how views are compared -----------------------------------------------------------------------------------
@@ -982,14 +967,6 @@ def surprise(log_probability: Tensor, planes: Sweep, trust: Tensor, truth: Tenso
     return -from_cells((log_probability + log_likelihood).logsumexp(1, keepdim=True))
 
 
-def true_surprise(log_probability: Tensor, crops: Crops) -> Tensor:
-    """The cross-entropy with the true disparities, each shared between its two planes, as [B, S, h / 2, w / 2]."""
-    far = crops.frustum.far.view(-1, 1, 1, 1)
-    disparity = to_cells(crops.disparity)
-    places = ((disparity - far) / (1 - far)).clamp(0, 1)
-    return -interpolate(from_cells(log_probability), places) * (disparity > 0)
-
-
 def compute_loss(rendering: Rendering, crops: Crops, training: TrainingConfig) -> dict[str, Tensor]:
     """Means over the batch. "loss" is minimised, and every entry is logged.
 
@@ -1003,7 +980,6 @@ def compute_loss(rendering: Rendering, crops: Crops, training: TrainingConfig) -
     evenly, _ = weightings(crops.frustum)
     trust = (rendering.planes.seen + 0.01) * evenly  # never quite 0, as `surprise` divides by its sum
     depth_loss = (surprise(rendering.log_probability, rendering.planes, trust, truth) * halve(usable)).mean()
-    depth_loss = depth_loss + training.true_depth_weight * true_surprise(rendering.log_probability, crops).mean()
     depth_weight = 0.3  # any value would do: the first sweep has no other gradient, and the optimizer rescales it
     loss = (mse + floor).log().mean() + depth_weight * depth_loss
     losses = {"loss": loss, "mse": mse.mean(), "depth_loss": depth_loss}

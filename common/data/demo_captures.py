@@ -398,7 +398,7 @@ def _develop(rng: Generator, colours: np.ndarray, flaws: Flaws) -> np.ndarray:
 
 
 def procedural_capture(name: str, width: int = 256) -> Capture:
-    """The capture that this name seeds, with its true depths. Its photos are 3/4 as high as wide."""
+    """The capture that this name seeds. Its photos are 3/4 as high as wide."""
     rng = random_for("capture", name)
     size = width * 3 // 4, width
     focal = width * log_uniform(rng, 1, 2.4)
@@ -426,9 +426,7 @@ def procedural_capture(name: str, width: int = 256) -> Capture:
     for number, (pose, (colours, depths)) in enumerate(zip(poses, traced, strict=True)):
         told = np.c_[pose[:, :3] @ _rotation(rng, flaws.pose_error / focal), pose[:, 3]]
         camera = lens._replace(camera_to_world=told)
-        photos.append(
-            Photo(f"{number}", _develop(rng, exposure * colours, flaws), camera, depth=depths[::2, ::2].copy())
-        )
+        photos.append(Photo(f"{number}", _develop(rng, exposure * colours, flaws), camera))
         rows, columns = rng.integers(fine.size, size=(25, 2)).T
         points.append(camera.to_world(rays[:, rows, columns], depths[rows, columns]))
     return Capture(photos, points=np.concatenate(points) if rng.random() < 0.6 else None)

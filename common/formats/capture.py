@@ -27,7 +27,6 @@ class Photo(NamedTuple):
     bounds: tuple[float, float] | None = None  # the nearest and farthest depth of what it shows
     mask_is_inverted: bool = False  # as instant-ngp's are: black is what counts
     mask_is_silhouette: bool = False  # what it masks is background, in place of unknown
-    depth: np.ndarray | None = None  # [H, W] along the camera's axis, if the true ones are known
 
 
 @dataclass

@@ -44,7 +44,7 @@ def wall(tmp_path_factory):
 
 def errors_at(crop, disparities):
     """How far each input is from the truth at some disparities, as [V, D, h, w]."""
-    frustum, truth, _ = take(crop, None)
+    frustum, truth = take(crop, None)
     images = frustum.images.movedim(-1, 2).float()
     projections = normalised(frustum.projections, *images.shape[-2:])
     seen = warp(images, projections, frustum.rays[:, :, None], torch.tensor(disparities).float().view(1, -1, 1, 1))[
@@ -57,7 +57,7 @@ def crop_of_card(wall):
     capture = PosedCapture.read(wall)
     shot = capture.shot(capture.cameras[4], without=4)._replace(disparities=np.array([1 / WALL, 1 / CARD]))
     truth = torch.from_numpy(capture.view(4).image[16:32, 24:40])
-    return cascade.Crops(cascade.cut_frustum(capture, shot, range(16, 32), range(24, 40)), truth, torch.zeros(16, 16))
+    return cascade.Crops(cascade.cut_frustum(capture, shot, range(16, 32), range(24, 40)), truth)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -72,7 +72,7 @@ def test_inputs_show_the_truth_at_the_true_depth_however_they_are_mirrored(wall,
 def test_an_occluder_stands_at_one_depth_in_all_views(wall):
     crop = crop_of_card(wall)
     photo = PosedCapture.read(wall).view(0).image
-    hidden = cascade.Crops(*cascade.add_occluder(*crop[:2], photo, 0.5, np.random.default_rng(4)), crop.disparity)
+    hidden = cascade.Crops(*cascade.add_occluder(*crop, photo, 0.5, np.random.default_rng(4)))
     covered = (hidden.truth.int() - crop.truth).abs().amax(-1) > 30
     errors = errors_at(hidden, np.linspace(CARD / WALL, 1, 5)).mean(0)[:, covered].median(1).values
     assert covered.sum() > 20 and errors.argmin() == 2
