@@ -1,4 +1,4 @@
-"""Find the cameras of a folder of photos or of a video, and make a capture for train_nerf.py and train_srt.py.
+"""Find the cameras of a folder of photos or of a video, and make a capture for the cascade and the field.
 
 python -m common.poses PHOTOS_OR_VIDEO OUT
 """
@@ -24,8 +24,9 @@ from common.formats.images import as_rgb, open_image
 from common.formats.video import read_video
 
 LEAST_PHOTOS = 3
-ALL_PAIRS = 100  # up to so many photos, each is matched with every other
-FEATURE_SIDE = 1600  # pixels; larger photos are reduced to find their features
+ALL_PAIRS = 100  # up to so many photos, each is matched with every other, as their names may be in no order
+FEATURE_SIDE = 1600  # pixels; to find features, larger photos are reduced to this, and small ones doubled up to it
+MOST_FEATURES = 3000  # of a photo
 CPU_SIDE = 600  # what configs/nerf_cpu.yaml is meant for
 LEAST_PARALLAX = 0.005  # as a share of a photo's side
 ADVICE = (
@@ -41,7 +42,7 @@ def parse_args() -> argparse.Namespace:
     add("source", type=Path, metavar="PHOTOS_OR_VIDEO", help="it is only read")
     add("out", type=Path, metavar="OUT", help="a new folder, for images/ and sparse/0/")
     add("--frames", type=int, default=150, metavar="N", help="keep at most N frames of a video (default: 150)")
-    add("--all-pairs", action="store_true", help=f"match all pairs, even of over {ALL_PAIRS} photos")
+    add("--all-pairs", action="store_true", help=f"match all pairs, even of a video or of over {ALL_PAIRS} photos")
     args = parser.parse_args()
     source, out = args.source, args.out
     require(args.frames >= LEAST_PHOTOS, f"--frames must be at least {LEAST_PHOTOS}")
@@ -107,14 +108,17 @@ def find_features(database: Path, images: Path, names: list[str]) -> None:
     for group in by_lens.values():
         pycolmap.import_images(database, images, pycolmap.CameraMode.SINGLE, group)
     options = pycolmap.FeatureExtractionOptions(max_image_size=FEATURE_SIDE, num_threads=cores())
+    options.sift.max_num_features = MOST_FEATURES
+    longest_side = max(max(size) for size, _ in by_lens)
+    options.sift.first_octave = -1 if 2 * longest_side <= FEATURE_SIDE else 0
     for batch in progress(in_batches(names, 4 * cores()), "finding features"):
         pycolmap.extract_features(database, images, batch, extraction_options=options)
 
 
 def choose_pairs(count: int, all_pairs: bool) -> list[tuple[int, int]]:
-    """All, or else each photo with its next ten by name, and every fifth with every fifth, which closes loops."""
+    """All, or else each photo with its next six by name, and every fourth with every fourth, which closes loops."""
     pairs = itertools.combinations(range(count), 2)
-    return [(a, b) for a, b in pairs if all_pairs or count <= ALL_PAIRS or b - a <= 10 or a % 5 == b % 5 == 0]
+    return [(a, b) for a, b in pairs if all_pairs or b - a <= 6 or a % 4 == b % 4 == 0]
 
 
 def match(database: Path, names: list[str], all_pairs: bool) -> None:
@@ -154,6 +158,9 @@ def reconstruct(database: Path, images: Path, count: int) -> Any:
     import pycolmap
 
     options = pycolmap.IncrementalPipelineOptions(num_threads=cores(), random_seed=0, min_model_size=LEAST_PHOTOS)
+    options.ba_global_frames_ratio = options.ba_global_points_ratio = 1.4  # the growth between bundle adjustments
+    options.ba_global_max_refinements = 2
+    options.ba_global_function_tolerance = options.ba_local_function_tolerance = 1e-5
     steps = progress(range(count), "placing cameras")
     advance: Any = partial(next, steps, None)
     models = pycolmap.incremental_mapping(database, images, database.parent, options, next_image_callback=advance)
@@ -196,11 +203,20 @@ def report(model: Any, out: Path) -> None:
         warn(f"for more of the scene, {ADVICE}")
     print(
         f"registered {model.num_reg_images()} of {len(names)} photos, with {model.num_points3D():,} points and a mean "
-        f"error of {model.compute_mean_reprojection_error():.2f} pixels. Next:"
+        f"error of {model.compute_mean_reprojection_error():.2f} pixels"
     )
+    name_next_steps(model, out)
+
+
+def name_next_steps(model: Any, out: Path) -> None:
+    weights = ["--checkpoint", "configs/cascade.pt"]
+    cascade = ["python", "train_cascade.py", "configs/cascade_cpu.yaml", str(out), *weights, "--render"]
+    field = ["python", "train_nerf.py", "configs/nerf_cpu.yaml", str(out), "--outdir", f"runs/{out.name}"]
     downscale = math.ceil(max(max(camera.width, camera.height) for camera in model.cameras.values()) / CPU_SIDE)
-    words = [str(out), "--outdir", f"runs/{out.name}", *[f"data.downscale={downscale}"] * (downscale > 1)]
-    print(printable(f"    python train_nerf.py configs/nerf_cpu.yaml {shlex.join(words)}"))
+    if downscale > 1:
+        field.append(f"data.downscale={downscale}")
+    print("For a video of new views, at once:\n    " + printable(shlex.join(cascade)))
+    print("To fit a radiance field:\n    " + printable(shlex.join(field)))
 
 
 def main() -> None:
@@ -211,14 +227,16 @@ def main() -> None:
         capture = Path(scratch, "capture")
         (capture / "images").mkdir(parents=True)
         (capture / "sparse/0").mkdir(parents=True)
+        all_pairs = args.all_pairs
         if args.source.is_dir():
             copy_photos(args.source, capture / "images")
+            all_pairs |= len(list_photos(capture / "images")) <= ALL_PAIRS
         else:
             take_frames(args.source, capture / "images", args.frames)
-        model = find_poses(capture / "images", Path(scratch, "colmap"), args.all_pairs)
+        model = find_poses(capture / "images", Path(scratch, "colmap"), all_pairs)
         model.write(capture / "sparse/0")
         capture.replace(out)
-    report(model, out)
+    report(model, args.out)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# New views of real captures that it has never seen: half an hour on 2 cores.
+# The model of cascade.pt: to render with it, or to train on a few dozen captures on 2 cores.
 data:
   dataset: captures
   num_input_views: 4
@@ -7,8 +7,8 @@ data:
 model:
   args:
     channels: 16
-    planes: 40
-    candidates: 6
+    planes: 32
+    candidates: 4
 training:
   batch_size: 4
   max_it: 5800

@@ -67,6 +67,7 @@ def test_photos_get_their_cameras_and_are_only_read(tmp_path, run, capsys):
     assert_true_cameras(run(source))
     printed = capsys.readouterr()
     assert "registered 6 of 7 photos" in printed.out and "my photo 6.png" in printed.err
+    assert 0 < printed.out.index("train_cascade.py") < printed.out.index("train_nerf.py")
     assert contents(source) == before and sorted(path.name for path in tmp_path.iterdir()) == ["out", "photos"]
 
 
@@ -100,7 +101,7 @@ def test_it_writes_neither_in_its_source_nor_over_anything(tmp_path, run):
 
 def test_many_photos_are_matched_with_their_neighbours_and_across_loops():
     pairs = set(poses.choose_pairs(300, all_pairs=False))
-    assert {(7, 17), (0, 295)} <= pairs and (7, 18) not in pairs and len(pairs) < 5000
+    assert {(7, 13), (0, 296)} <= pairs and (7, 14) not in pairs and len(pairs) < 5000
     assert len(poses.choose_pairs(300, all_pairs=True)) == 300 * 299 // 2
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.random import Generator
+from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFilter
 
 from common.core.loader import random_for
@@ -31,9 +32,19 @@ def log_uniform(rng: Generator, low: float, high: float) -> float:
     return math.exp(rng.uniform(math.log(low), math.log(high)))
 
 
+def _turn(angles: ArrayLike) -> np.ndarray:
+    """The matrix of a rotation vector."""
+    return torch.linalg.matrix_exp(torch.tensor(np.cross(np.eye(3), np.array(angles)))).numpy()
+
+
 def _rotation(rng: Generator, spread: float) -> np.ndarray:
     """By a normal angle about each axis."""
-    return torch.linalg.matrix_exp(torch.tensor(np.cross(np.eye(3), rng.normal(0, spread, 3)))).numpy()
+    return _turn(rng.normal(0, spread, 3))
+
+
+def _spin(rng: Generator) -> np.ndarray:
+    """By any angle about z."""
+    return _turn([0, 0, rng.uniform(0, 2 * math.pi)])
 
 
 # ---- Textures and cut-outs -------------------------------------------------------------------------------------------
@@ -99,7 +110,7 @@ def _strokes(rng: Generator, pen: ImageDraw.ImageDraw, tint: float) -> None:
 def _texture(number: int) -> torch.Tensor:
     """[6, SIDE, SIDE]: the logarithm of a factor on a surface's colour, then its softened copy."""
     rng = random_for("texture", number)
-    tint = log_uniform(rng, 3, 30)
+    tint = log_uniform(rng, 2, 22)
     canvas = Image.new("RGB", (2 * SIDE, 2 * SIDE), _shade(rng, tint))
     painters = [_dead_leaves, _dead_leaves, _dead_leaves, _tiles, _tiles, _print, _strokes]
     for choice in rng.integers(len(painters), size=rng.choice([0, 1, 1, 1, 2])):
@@ -150,7 +161,7 @@ class Material(NamedTuple):
 
 
 class Surface(NamedTuple):
-    """The points p of the cube from -1 to 1 with squares . p^2 = z + 0 for a sheet, and = 1 for a solid."""
+    """The points p of the cube from -1 to 1 with squares . p^2 = z for a sheet, and = 1 for a solid."""
 
     centre: np.ndarray
     axes: np.ndarray  # [3, 3]: of the cube, as columns
@@ -208,32 +219,41 @@ def _thing(rng: Generator, centre: np.ndarray, size: float, upright: np.ndarray,
     return surfaces
 
 
-def _spin(rng: Generator) -> np.ndarray:
-    """A random turn about z."""
-    angle = rng.uniform(0, 2 * math.pi)
-    return np.array([[math.cos(angle), -math.sin(angle), 0], [math.sin(angle), math.cos(angle), 0], [0, 0, 1]])
+def _wall(turn: np.ndarray, distance: float, material: Material) -> Surface:
+    """It crosses the z axis at `distance`, and has no end."""
+    return Surface(np.array([0, 0, distance]), turn * [50 * distance, 50 * distance, 1], (0, 0, 0), material)
+
+
+def _disparity(wall: Surface, direction: np.ndarray) -> float:
+    normal = wall.axes[:, 2]
+    return normal @ direction / (normal @ wall.centre)
 
 
 def _scene(rng: Generator, focal: float, half_view: float, far: float) -> list[Surface]:
     """A room whose back wall is about `far` away, with things from there to a little before the subject."""
-    palette = Palette(rng.normal(0, 0.1, 3), rng.uniform(0.05, 0.5), rng.uniform(0, 0.6), 1 / focal)
-    upright = _rotation(rng, 0.3)
-    walls = [(upright, np.array([0, 0, far]))]
+    tint = rng.normal(0, 0.08, 3)
+    palette = Palette(tint, saturation=rng.uniform(0.03, 0.4), plainness=rng.uniform(0, 0.6), pixel=1 / focal)
+    upright = _rotation(rng, rng.choice([0.25, 0.45]))
+    backdrop = _material(rng, palette)
+    if far > 4 and rng.random() < 0.3:  # a bright sky
+        backdrop = backdrop._replace(colour=rng.uniform(1, 1.5) * np.exp(tint), contrast=0.03)
+    walls = [_wall(upright, far, backdrop)]
     for _ in range(rng.integers(3)):  # a floor, or a side wall
-        lean = rng.uniform(0.6, 1.4)
-        tilt = np.array([[1, 0, 0], [0, math.cos(lean), math.sin(lean)], [0, -math.sin(lean), math.cos(lean)]])
-        walls.append((_spin(rng) @ tilt, np.array([0, 0, rng.uniform(1.2, 1.2 + far)])))
-    surfaces = [Surface(at, axes * [50 * far, 50 * far, 1], (0, 0, 0), _material(rng, palette)) for axes, at in walls]
+        lean = _turn([rng.uniform(0.6, 1.3), 0, 0])
+        walls.append(_wall(_spin(rng) @ lean, 1 + log_uniform(rng, 0.1, far), _material(rng, palette)))
 
+    things = []
+    if rng.random() < 0.4:  # a large subject
+        things += _thing(rng, np.array([0, 0, 1.15]), rng.uniform(0.4, 0.7) * half_view, upright, palette)
     usual_size = log_uniform(rng, 0.12, 0.35) * half_view
     for _ in range(int(log_uniform(rng, 3, 28))):
         direction = np.r_[rng.uniform(-1.15, 1.15, 2) * half_view * [1, 0.8], 1]
-        wall = max(axes[:, 2] @ direction / (axes[:, 2] @ at) for axes, at in walls)  # a disparity
-        wall = max(wall, 0.02)
-        disparity = wall if rng.random() < 0.4 else rng.uniform(wall, max(wall, 1.2))
+        behind = max(0.02, *(_disparity(wall, direction) for wall in walls))
+        is_on_wall = rng.random() < 0.5
+        disparity = behind if is_on_wall else rng.uniform(behind, max(behind, 1.2))
         size = usual_size * math.exp(rng.normal(0, 0.45)) / disparity
-        surfaces += _thing(rng, direction / disparity, size, upright, palette)
-    return sorted(surfaces, key=lambda surface: surface.centre[2])  # near ones first, so that little is drawn twice
+        things += _thing(rng, direction / disparity, size, upright, palette)
+    return sorted(walls + things, key=lambda surface: surface.centre[2])  # near ones first, so little is drawn twice
 
 
 # ---- Ray tracing -----------------------------------------------------------------------------------------------------
@@ -248,19 +268,21 @@ class Light(NamedTuple):
     surroundings: int  # the texture that glossy things mirror
 
 
+def _span(lines: np.ndarray, values: np.ndarray) -> slice:
+    """Those of the rising, slightly bent lines [count, length] that reach in among the values."""
+    samples = lines[:, [0, lines.shape[1] // 2, -1]]
+    first = np.searchsorted(samples.max(1), values.min())
+    last = np.searchsorted(samples.min(1), values.max())
+    return slice(first, last)
+
+
 def _window(surface: Surface, camera: Camera, rays: np.ndarray) -> tuple[slice, slice]:
     """The rows and columns whose rays [2, H, W] may meet a surface."""
     height = 1 if not surface.is_sheet else min(np.abs(surface.squares).sum(), 1)
     x, y, z = camera.from_world(surface.centre + CUBE * [1, 1, height] @ surface.axes.T).T
     if z.min() <= 0:
         return slice(None), slice(None)
-    spans = []
-    for along, lines in (
-        (y / z, rays[1][:, [0, -1, rays.shape[2] // 2]]),
-        (x / z, rays[0][[0, -1, rays.shape[1] // 2]].T),
-    ):
-        spans.append(slice(np.searchsorted(lines.max(1), along.min()), np.searchsorted(lines.min(1), along.max())))
-    return spans[0], spans[1]
+    return _span(rays[1], y / z), _span(rays[0].T, x / z)
 
 
 def _colours(surface: Surface, light: Light, points: np.ndarray, eye: np.ndarray, sample: float) -> np.ndarray:
@@ -348,7 +370,7 @@ def _poses(rng: Generator, step: float) -> np.ndarray:
         places = grid + rng.normal(0, 0.2, (VIEWS, 3))
     places[:, 2] += rng.normal(0, rng.choice([0.05, 0.2, 0.6]), VIEWS)
     places = step * places @ _spin(rng).T
-    aim = np.array([0, 0, rng.choice([1, 1.3, 2.5])])
+    aim = np.array([0, 0, rng.choice([1.1, 1.4, 2.5])])
     places[:, 2] += np.square(places[:, :2]).sum(1) / (2 * aim[2])
     poses = looking_at(places, aim, np.array([0, -1.0, 0]))
     unsteadiness = log_uniform(rng, 0.003, 0.04)
@@ -410,8 +432,8 @@ def procedural_capture(name: str, width: int = 256) -> Capture:
     light = Light(sun.astype(np.float32), strength, waves.astype(np.float32), int(rng.integers(PATTERNS)))
     flaws = _flaws(rng)
 
-    parallax = width * log_uniform(rng, 0.025, 0.3)  # in pixels, between neighbours, from the nearest to the farthest
-    step = min(parallax / focal / (1.25 - 1 / far), 0.25)
+    parallax = width * log_uniform(rng, 0.035, 0.5)  # in pixels, between neighbours, from the nearest to the farthest
+    step = min(parallax / focal / (1.25 - 1 / far), 0.4)
     pinhole = np.array([focal, focal, size[1] / 2, size[0] / 2])
     distortion = np.r_[rng.normal(0, 0.08) * (rng.random() < 0.4), np.zeros(5)]
     lens = Camera(np.eye(4)[:3], size, pinhole, distortion)

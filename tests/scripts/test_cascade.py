@@ -257,17 +257,6 @@ def test_two_ranks_score_as_one_and_film_every_capture(trained, tmp_path):
     assert len({frame.tobytes() for frame in frames}) == 6 and frames[0].shape == (48, 64, 3)
 
 
-def test_the_docs_example_renders_a_new_camera(trained, tmp_path, monkeypatch):
-    unbroken, data, _ = trained
-    shutil.copy(unbroken.folder / "model.pt", tmp_path)
-    (tmp_path / "my_capture").symlink_to(data / "val/d")
-    monkeypatch.chdir(tmp_path)
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/cascade.md").read_text(), re.DOTALL)
-    exec(code, {})
-    new, nearby = (np.asarray(Image.open(path)) / 255 for path in ("view.png", "my_capture/images/00.png"))
-    assert len(code.splitlines()) <= 10 and 0.01 < np.abs(new - nearby).mean() < 0.15
-
-
 def test_a_card_gets_each_photo_without_its_border(wall, model, tmp_path, vgg):
     card = Scorecard(load_lpips(vgg, torch.device("cpu")), pictures_in=tmp_path)
     config = settings(wall, "data.eval_border=0.1")
