@@ -20,7 +20,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import combinations, pairwise
 from pathlib import Path
@@ -55,9 +55,10 @@ from common.core.config import (
     or_included,
     split_overrides,
 )
-from common.core.device import constant, spare_cores, tune_cpu
+from common.core.device import check_gpu, constant, spare_cores, tune_cpu
 from common.core.errors import printable, reading, require, run_main
-from common.core.files import file_name
+from common.core.files import exporting, file_name
+from common.core.history import History
 from common.core.loader import (
     Allowance,
     evenly_spaced,
@@ -72,7 +73,7 @@ from common.core.loader import (
     until_stopped,
 )
 from common.core.ranks import progress
-from common.data.capture_sets import Captures, DemoCaptures, find_captures
+from common.data.capture_sets import Captures, Reading, demo_captures, find_captures
 from common.data.posed_capture import PosedCapture, Shot
 from common.evaluation import fusion, metrics, pictures, videos
 from common.evaluation.metrics import VGG, load_lpips
@@ -107,7 +108,7 @@ class DataConfig:
     demo_width: Free[Count] = 256  # demo: of their photos
     film_frames: Unscored[Whole] = 120  # of --render's video, at 30 a second; 0 leaves it out
     film_size: Unscored[tuple[Count, Count] | None] = None  # height and width, in place of the photos' or the path's
-    path_frame: Unscored[Literal["capture", "viewer"]] = "capture"  # of --path's poses; viewer is nerfstudio's
+    path_frame: Unscored[Literal["auto", "capture", "viewer"]] = "auto"  # of --path; auto is viewer for nerfstudio's
     max_faces: Unscored[Count] = 1_000_000  # of --export's mesh
 
 
@@ -325,19 +326,14 @@ def augment(crop: Crops, rng: np.random.Generator) -> Crops:
 # ---- Data: batches ---------------------------------------------------------------------------------------------------
 
 
-def open_captures(data: DataConfig, split: str, needed: bool = True, take_all: bool = False) -> Captures:
-    """One split, which may be empty unless it is `needed`. With `take_all`, a flat folder of captures is not split."""
+def open_captures(data: DataConfig, history: History | None = None, all_in: str | None = None) -> dict[str, Captures]:
+    """The train, val and test split. `all_in` is one that takes all of a flat folder of captures."""
+    history = history or History()
     if data.dataset == "demo":
         require(data.path is None, f"data.dataset is demo, which reads no files, yet the data path is {data.path}")
-        return DemoCaptures(split, data.demo_captures, data.demo_width, 0 if split == "train" else data.hold_out_every)
-    folders, is_one_capture = find_captures(data.path, split, take_all)
-    hold_out_every = data.hold_out_every
-    if split == "train" and not is_one_capture:  # other captures serve for validation
-        hold_out_every = 0
-    elif split != "train" and not hold_out_every and not needed:
-        folders = []
-    require(folders or not needed, f"{data.path} has no {split} captures")
-    return Captures(folders, data.max_side, hold_out_every, data.colmap_path, is_one_capture, split == "train")
+        return demo_captures(data.demo_captures, Reading(data.demo_width, data.hold_out_every))
+    how = Reading(data.max_side, data.hold_out_every, data.colmap_path, history.ignores_lists)
+    return find_captures(data.path, how, history, all_in)
 
 
 def sample_crop(capture: PosedCapture, data: DataConfig, rng: np.random.Generator) -> Crops:
@@ -1116,7 +1112,6 @@ def evaluate(
     card: Scorecard | None = None,
 ) -> dict[str, float]:
     """The mean over captures of the mean over each one's held-out photos, on all their pixels."""
-    require(not captures or captures.hold_out_every, "data.hold_out_every is 0, so there is no photo to score")
     allowance = Allowance(config.training.max_bad_records)
     rows = []
     for index, capture, targets in until_stopped(captures.for_this_rank(max_eval, allowance)):
@@ -1165,14 +1160,14 @@ def export_video(model: Cascade, capture: PosedCapture, config: Config, path: Pa
     data = config.data
     if path:
         stored = [photo.camera for photo in capture.photos]
-        video = videos.video_from_file(path, stored, data.film_size, data.path_frame == "viewer")
+        video = videos.video_from_file(path, stored, capture.orientation, data.film_size, data.path_frame)
     else:
-        video = videos.video_among(capture.cameras, capture.depth, data.film_frames, data.film_size)
+        cameras = [capture.cameras[number] for number in capture.pool]
+        video = videos.video_among(cameras, capture.depth, data.film_frames, data.film_size)
     shots = capture.shots_along(video.cameras, data.num_input_views)
     frames = (predict(model, capture, shot, config).image for shot in progress(shots, "video"))
     file = folder / video.file_name(with_size=data.film_size is not None)
     videos.save_video(file, frames, video.cameras[0].size, video.frames_a_second)
-    print(f"wrote {printable(str(file))}", flush=True)
 
 
 def export_surface(model: Cascade, capture: PosedCapture, config: Config, folder: Path) -> None:
@@ -1188,25 +1183,25 @@ def export_surface(model: Cascade, capture: PosedCapture, config: Config, folder
 
 def export(model: Cascade, captures: Captures, config: Config, args: argparse.Namespace, folder: Path) -> None:
     """--render and --export. Only the views hold photos out: a video and a mesh score nothing, so they use all."""
-    data = config.data
     allowance = Allowance(config.training.max_bad_records)
     is_done = False
-    for index in ranks.my_share(captures.chosen(args.max_eval)):
-        with nullcontext() if captures.is_one_capture else allowance.skipping(index):
-            capture = captures.open(index)
-            captures.check_poses(index)
-            name = captures.export_name(index)
-            if args.render and data.film_frames:
-                export_video(model, capture, config, args.path, folder / "render" / name)
-            if args.export:
-                export_surface(model, capture, config, folder / "export" / name)
-            split = capture.holding_out(data.hold_out_every)
-            if args.render and len(split.pool) >= 2:
-                limit = args.max_eval if captures.is_one_capture else None
-                numbers = split.held_out[evenly_spaced(len(split.held_out), limit)].tolist()
-                export_views(model, split, numbers, config, folder / "render" / name)
-            is_done = True
-    require(ranks.any_rank(is_done), "nothing could be exported")
+    with exporting(folder / "render") as renders, exporting(folder / "export") as surfaces:
+        for index in ranks.my_share(captures.chosen(args.max_eval)):
+            with nullcontext() if captures.is_one_capture else allowance.skipping(index):
+                capture = captures.open(index)
+                whole = capture.with_all_photos()
+                captures.check_poses(index)
+                name = captures.export_name(index)
+                if args.render and config.data.film_frames:
+                    export_video(model, whole, config, args.path, renders / name)
+                if args.export:
+                    export_surface(model, whole, config, surfaces / name)
+                if args.render:
+                    limit = args.max_eval if captures.is_one_capture else None
+                    numbers = capture.held_out[evenly_spaced(len(capture.held_out), limit)].tolist()
+                    export_views(model, capture, numbers, config, renders / name)
+                is_done = True
+        require(ranks.any_rank(is_done), "nothing could be exported")
 
 
 # ---- Training --------------------------------------------------------------------------------------------------------
@@ -1273,6 +1268,7 @@ def init_ddp() -> torch.device:
         torch.backends.cudnn.benchmark = True
     else:
         tune_cpu()
+    check_gpu(device)
     if "RANK" in os.environ:  # gloo carries flags and scores, which then need not wait for the GPU
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     return device
@@ -1388,22 +1384,24 @@ def use_checkpoint(
 ) -> None:
     """The exports and --eval-only."""
     split = "test" if args.test else "val"
-    take_all = args.checkpoint is not None  # weights from elsewhere have no split of their own in a flat folder
     path = args.checkpoint or folder / "model.pt"
     stored = load_weights(model, path, config, partial=args.partial)
+    history = History.read(folder, args.checkpoint, trains=False)
+    all_in = split if args.checkpoint else None  # weights from elsewhere are for all of a flat folder
+    held_out = open_captures(config.data, history, all_in)[split]
+    require(held_out, f"{config.data.path} has no {split} captures")
     if args.render or args.export:
-        with_all_photos = open_captures(replace(config.data, hold_out_every=0), split, take_all=take_all)
-        export(model, with_all_photos, config, args, folder)
+        export(model, held_out, config, args, folder)
     if args.eval_only:
-        held_out = open_captures(config.data, split, take_all=take_all)
+        held_out = held_out.to_score(history)
         held_out.check_some(Allowance(config.training.max_bad_records))
-        held_out.warn_of_trained(stored.get("data_files", torch.zeros(0)), args.max_eval)
         lpips = load_lpips(config.training.vgg, device) if args.lpips else None
         card = Scorecard(lpips, folder if args.save_images else None)
         scores = evaluate(model, held_out, config, args.max_eval, verbose=True, card=card)
-        require(scores, "nothing could be scored")
+        require(scores, "no photo could be scored" + ", as data.hold_out_every is 0" * (not config.data.hold_out_every))
         data = fingerprint_held_out(held_out.files, held_out.contents())
-        about = Evaluation(Path(__file__).stem, config, path, stored, split, data, protocol(config.data, args))
+        rules = protocol(config.data, args)
+        about = Evaluation(Path(__file__).stem, config, path, stored, split, data, rules, history.left_out)
         keep(card, scores, about, folder)
         ranks.say(json_row(stored["it"], stored["t"], split, scores))
 
@@ -1431,7 +1429,10 @@ def main() -> None:
     require(args.lpips or training.model_selection_metric != "lpips", "selecting by lpips needs --lpips")
     if args.lpips or training.perceptual_weight:
         load_lpips(training.vgg, device)  # so that a failed download shows now
-    train_set = open_captures(config.data, "train")
+    history = History() if args.speed_test else History.read(folder, args.checkpoint, trains=True)
+    splits = open_captures(config.data, history)
+    train_set = splits["train"]
+    require(train_set, f"{config.data.path} has no train captures")
     if args.speed_test:
         for_each_rank = max(training.batch_size // args.speed_test // ranks.world_size(), 1)
         training.batch_size = for_each_rank * ranks.world_size()
@@ -1444,7 +1445,8 @@ def main() -> None:
         speed_test(step, batches, training, device, folder, model, args.profile)
         return
 
-    held_out = open_captures(config.data, split, needed=False)  # a download may not have reached it yet
+    history.record({name: captures.items for name, captures in splits.items()})
+    held_out = splits[split].to_score(history)  # it may be empty, if a download has not reached it yet
     ranks.say(f"data: {len(train_set):,} train and {len(held_out):,} {split} captures")
     for captures in (held_out, train_set):
         captures.check_some(Allowance(training.max_bad_records))
@@ -1452,16 +1454,16 @@ def main() -> None:
 
     # If the folder holds a run, this restores its model, optimizer and scaler.
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
-    run = Run(folder, Path(__file__).stem, config, train_set.files, data_contents=train_set.contents(), **parts)
-    run.score_on(held_out.files, held_out.count_items(), held_out.contents(), full_scale=True)
-    if args.checkpoint and not run.resumed:
+    run = Run(folder, Path(__file__).stem, config, history, train_set.files, data_contents=train_set.cameras(), **parts)
+    run.score_on(held_out.files, len(held_out.items), held_out.contents(), full_scale=True)
+    if run.starts_from(args.checkpoint):
         load_weights(model, args.checkpoint, config, partial=args.partial)
     start = run.it
-    end = max(start, training.max_it if args.exit_after is None else args.exit_after)
+    end = run.last_step(args.exit_after)
     log = Log(run, end)
     has_finished = start == end and log.has_scores(split) and log.has_pictures()
     if has_finished and not (args.evalnow or args.visnow):
-        run.check_last_steps()
+        run.check_finished()
         ranks.say(f"{folder} has finished; raise training.max_it or --exit-after to go on, or add --eval-only")
         return
     step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)

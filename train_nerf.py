@@ -28,12 +28,12 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import compress, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -47,7 +47,7 @@ from torch.amp import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from common.core import ranks
+from common.core import migrations, ranks
 from common.core.checkpoint import load_weights
 from common.core.config import (
     CONFIGS,
@@ -59,13 +59,15 @@ from common.core.config import (
     Weight,
     Whole,
     describe_config,
+    flatten,
     list_keys,
     load_config,
     split_overrides,
 )
-from common.core.device import tune_cpu
-from common.core.errors import require, run_main
-from common.core.files import data_folder, file_name
+from common.core.device import check_gpu, tune_cpu
+from common.core.errors import UserError, require, run_main
+from common.core.files import data_folder, exporting, file_name
+from common.core.history import History, Item, mark
 from common.core.loader import (
     evenly_spaced,
     micro_batches,
@@ -78,7 +80,14 @@ from common.core.loader import (
 )
 from common.core.ranks import progress
 from common.data.demo_scenes import demo_capture
-from common.data.posed_capture import PixelTable, PosedCapture
+from common.data.posed_capture import (
+    PixelTable,
+    PosedCapture,
+    kind_of_masks,
+    listed_splits,
+    with_silhouettes,
+    with_stand_in_split,
+)
 from common.evaluation import fusion, metrics, pictures, videos
 from common.evaluation.metrics import VGG, load_lpips
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
@@ -89,12 +98,7 @@ from common.geometry.cameras import Camera, poses_of, rigid
 from common.geometry.voxels import CORNERS, dilate, flat_index, pick, trilinear
 from common.training import speed
 from common.training.log import Log, describe_model, json_row
-from common.training.provenance import (
-    ever_trained_on,
-    fingerprint_held_out,
-    warn_of_changed_contents,
-    warn_of_other_data,
-)
+from common.training.provenance import check_same_data, fingerprint_held_out
 from common.training.run import Run, feed, run_folder
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
@@ -106,14 +110,14 @@ class DataConfig:
     path: Free[str | None] = None  # the data's folder; DATAPATH overrides it
     colmap_path: Free[str | None] = None  # the sparse model, if the folder holds several; relative to the folder
     downscale: Positive = 1.0  # divides the size of the largest images present
-    masks: Literal["ignore", "silhouette"] = "ignore"  # what a mask hides is unknown, or is empty background
+    masks: Literal["auto", "ignore", "silhouette"] = "auto"  # what a mask hides is unknown, or is empty background
     num_points: Free[Count] = 8192  # pixels a view in an evaluation without --full-scale
     fill_unseen: Free[bool] = False  # what no photo saw takes the colours around it in a view, in place of grey
     demo_views: Count = 64  # demo: how many photos
     demo_size: Count = 128  # demo: their side in pixels
     film_frames: Unscored[Whole] = 120  # of --render's own path, at 30 a second; 0 leaves any film out
     film_size: Unscored[tuple[Count, Count] | None] = None  # height and width, in place of the photos' or the path's
-    path_frame: Unscored[Literal["capture", "viewer"]] = "capture"  # of --path's poses; viewer is nerfstudio's
+    path_frame: Unscored[Literal["auto", "capture", "viewer"]] = "auto"  # of --path; auto is viewer for nerfstudio's
     max_faces: Unscored[Count] = 1_000_000  # of --export's mesh
 
 
@@ -205,37 +209,67 @@ class Batch(NamedTuple):
     it: int = sys.maxsize  # the loss differs in the first updates
 
 
-def open_photos(data: DataConfig, split: str) -> tuple[PosedCapture, PosedCapture, np.ndarray | None]:
-    """The training photos, the held-out ones of `split`, and the files' points on the scene's surfaces."""
+class Scene(NamedTuple):
+    capture: Capture  # all photos, with the files' points on the scene's surfaces
+    items: dict[str, list[Item]]  # the photos of each split
+
+    def photos_of(self, items: list[Item], data: DataConfig) -> PosedCapture:
+        names = {item.name for item in items}
+        photos = [photo for photo in self.capture.photos if photo.name in names]
+        return PosedCapture("scene", Capture(photos), max_side=math.inf, downscale=data.downscale)
+
+
+def open_photos(data: DataConfig, history: History | None = None) -> Scene:
+    """This also settles data.masks, if it is auto."""
+    history = history or History()
     if data.format == "demo":
         require(data.path is None, f"data.format is demo, which reads no files, yet the data path is {data.path}")
         capture = demo_capture(data.demo_views, data.demo_size)
     else:
-        capture = posed_photos.read_capture(data_folder(data.path, posed_photos.SOURCE), data.format, data.colmap_path)
+        root = data_folder(data.path, posed_photos.SOURCE)
+        colmap_path = data.colmap_path
+        if history.began_without_marks and not colmap_path:
+            colmap_path = posed_photos.first_of_several_models(root, data.format)
+        capture = posed_photos.read_capture(root, data.format, colmap_path)
+    if data.masks == "auto":
+        data.masks = kind_of_masks(capture.photos)
     if data.masks == "silhouette":
-        capture.photos = posed_photos.with_silhouettes(capture.photos)
-    splits = posed_photos.split_photos(capture)
-    train_set, held_out = (
-        PosedCapture(name, Capture(splits[name]), max_side=math.inf, downscale=data.downscale)
-        for name in ("train", split)
-    )
-    usable = train_set.pixels.usable
-    require(usable is None or usable.any(), "the masks leave no pixel to train on")
-    if train_set.masks_look_like_silhouettes():
-        ranks.warn("the masks look like an object's silhouettes; if they are, add data.masks=silhouette")
-    warn_of_strays(capture.photos)
-    sizes = sorted({camera.size[::-1] for camera in train_set.cameras})
-    counts = ", ".join(f"{len(photos)} {name}" for name, photos in splits.items())
-    ranks.say(f"views: {counts}; size " + ", ".join(f"{width}x{height}" for width, height in sizes[:4]))
-    return train_set, held_out, capture.points
+        ranks.say("the masks are taken for an object's silhouettes")
+        capture.photos = with_silhouettes(capture.photos)
+    items = split_photos(PosedCapture(data.path or "demo", capture, hold_out_every=8), history)
+    ranks.say("views: " + ", ".join(f"{len(photos)} {split}" for split, photos in items.items()))
+    if not listed_splits(capture):
+        ranks.say("every 8th photo held out, as val and test alike")
+    count = len(items["train"])
+    problem = f"too few photos: {count} to train on, of {len(capture.photos)} found and {len(capture.skipped)} missing"
+    require(count >= 2 and items["val"], problem)
+    return Scene(capture, items)
 
 
-def warn_of_strays(photos: list[Photo]) -> None:
-    is_stray = camera_paths.strays(poses_of([photo.camera for photo in photos]))
-    names = ", ".join(photo.name for photo in compress(photos, is_stray))
-    if names:
-        problem = f"the cameras of {names} are far from the others, or face away, so the space is fitted without them"
-        ranks.warn(f"{problem}; if their poses are wrong, remove these photos")
+def split_photos(photos: PosedCapture, history: History) -> dict[str, list[Item]]:
+    """A field belongs to one frame, so a photo is also known by its name and position, if it is saved again."""
+    if ranks.rank() == 0:
+        photos.name_strays()
+    identities = dict(zip((photo.name for photo in photos.photos), photos.identities(), strict=True))
+    items = []
+    for item in photos.items():
+        identity = identities[item.name]
+        item = item._replace(
+            marks=(*item.marks, mark(str(Path(item.name).parent), identity)), aliases=(mark(identity),)
+        )
+        if history.lacks_marks and not item.is_listed:  # it recorded only what it trained on
+            item = item._replace(split="train" if history.has_trained(item) else "val")
+        items.append(item)
+    return with_stand_in_split(history.divide(items))
+
+
+def check_scene(path: Path, checkpoint: Mapping[str, Any], train_set: PosedCapture) -> None:
+    """A field is of one scene, in the frame of its poses."""
+    try:
+        check_same_data(checkpoint, train_set.identities(), train_set.contents())
+    except UserError as error:
+        advice = "name its own scene, or train this one with another --outdir"
+        raise UserError(f"{path} was trained on another data set: {error}; {advice}") from error
 
 
 def are_photos_at_hand(data: DataConfig) -> bool:
@@ -402,10 +436,7 @@ def fit_space(capture: PosedCapture, points: np.ndarray | None = None) -> Space:
 
     Depths come from the files' bounds or their `points`, or else from points that the photos share.
     """
-    is_kept = ~camera_paths.strays(capture.poses)
-    photos = list(compress(capture.photos, is_kept))
-    cameras = list(compress(capture.cameras, is_kept))
-    poses = capture.poses[is_kept]
+    photos, cameras, poses = capture.photos, capture.cameras, capture.poses
     middle = poses[:, :, 3].mean(0)
     spread = np.linalg.norm(poses[:, :, 3] - middle, axis=1).max().item()
     require(spread > 1e-12 * np.linalg.norm(middle), "all cameras stand in one place, so the photos hold no depth")
@@ -1015,8 +1046,7 @@ def warn_of_fog(scores: dict[str, float]) -> None:
     if gain < LEAST_GAIN:
         ranks.warn(
             f"the field scores only {gain:.1f} dB above the mean colour. Likely causes: wrong poses; light or a "
-            "background that changes between photos (with an object's masks, add data.masks=silhouette); too few "
-            "photos or steps"
+            "background that changes between photos; too few photos or steps"
         )
 
 
@@ -1043,13 +1073,16 @@ class Rig(NamedTuple):
     """The photos' cameras, at the size of their files. A checkpoint keeps them, for exports without the photos."""
 
     train: list[Camera]
-    held_out: list[Camera]
+    others: list[Camera]
     has_alpha: bool
+    orientation: str  # for nerfstudio's viewer
 
     @staticmethod
-    def of(train_set: PosedCapture, held_out: PosedCapture) -> "Rig":
-        cameras = [[photo.camera for photo in capture.photos] for capture in (train_set, held_out)]
-        return Rig(cameras[0], cameras[1], train_set.pixels.has_alpha)
+    def of(capture: Capture, train_set: PosedCapture) -> "Rig":
+        names = {photo.name for photo in train_set.photos}
+        others = [photo.camera for photo in capture.photos if photo.name not in names]
+        train = [photo.camera for photo in train_set.photos]
+        return Rig(train, others or train[:1], train_set.pixels.has_alpha, capture.orientation)
 
     def state(self) -> dict[str, Any]:
         def stored(cameras: list[Camera]) -> dict[str, Any]:
@@ -1061,7 +1094,7 @@ class Rig(NamedTuple):
                 "has_alpha": self.has_alpha,
             }
 
-        return {"cameras": [stored(self.train), stored(self.held_out)]}
+        return {"cameras": [stored(self.train), stored(self.others)], "orientation": self.orientation}
 
     @staticmethod
     def from_state(checkpoint: dict[str, Any]) -> "Rig":
@@ -1070,8 +1103,9 @@ class Rig(NamedTuple):
             for pose, (width, height), pinhole, distortion in zip(*columns, strict=True):
                 yield Camera(pose, (1, 1), pinhole, distortion).resized((int(height), int(width)))
 
-        train, held_out = checkpoint["cameras"]
-        return Rig(list(restored(train)), list(restored(held_out)), train["has_alpha"])
+        train, others = checkpoint["cameras"]
+        orientation = checkpoint.get("orientation", "up")
+        return Rig(list(restored(train)), list(restored(others)), train["has_alpha"], orientation)
 
 
 def export_views(model: Field, photos: PosedCapture, config: Config, limit: int | None, folder: Path) -> None:
@@ -1079,7 +1113,6 @@ def export_views(model: Field, photos: PosedCapture, config: Config, limit: int 
         out = render_view(model, photos.cameras[view], photos.pixels.has_alpha, config)
         name = file_name(Path(photos.photos[view].name).stem)
         pictures.save_view(folder / f"{view:03d}_{name}.png", out.colour, out.depth[..., 0])
-    ranks.say(f"wrote the test views and their depths to {folder}")
 
 
 def export_video(model: Field, rig: Rig, config: Config, path: Path | None, folder: Path) -> None:
@@ -1087,7 +1120,7 @@ def export_video(model: Field, rig: Rig, config: Config, path: Path | None, fold
     data = config.data
     space = model.space
     if path:
-        video = videos.video_from_file(path, rig.train + rig.held_out, data.film_size, data.path_frame == "viewer")
+        video = videos.video_from_file(path, rig.train + rig.others, rig.orientation, data.film_size, data.path_frame)
     else:
         depth = 2 * space.unit() * (space.near if space.kind == "frustum" else 1)
         cameras = [camera.reduced(data.downscale) for camera in rig.train]
@@ -1095,7 +1128,6 @@ def export_video(model: Field, rig: Rig, config: Config, path: Path | None, fold
     frames = (render_view(model, camera, rig.has_alpha, config).colour for camera in progress(video.cameras, "video"))
     file = folder / video.file_name()
     videos.save_video(file, frames, video.cameras[0].size, video.frames_a_second)
-    ranks.say(f"wrote {file}")
 
 
 def export_surface(model: Field, rig: Rig, config: Config, folder: Path) -> None:
@@ -1173,6 +1205,7 @@ def init_ddp() -> torch.device:
         torch.backends.cudnn.benchmark = True
     else:
         tune_cpu()
+    check_gpu(device)
     if "RANK" in os.environ:  # gloo carries flags and scores, which then need not wait for the GPU
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     return device
@@ -1284,12 +1317,17 @@ def protocol(data: DataConfig, args: argparse.Namespace) -> dict[str, Any]:
     return flags | {f"data.{key}": getattr(data, key) for key in keys}
 
 
-def export(model: Field, rig: Rig, config: Config, args: argparse.Namespace, folder: Path) -> None:
-    """The video of --render, and --export. They need no photos."""
-    if args.render and config.data.film_frames and ranks.rank() == 0:
-        export_video(model, rig, config, args.path, folder / "render")
-    if args.export and ranks.rank() == 0:
-        export_surface(model, rig, config, folder / "export")
+def export(
+    model: Field, rig: Rig, views: PosedCapture | None, config: Config, args: argparse.Namespace, folder: Path
+) -> None:
+    """--render and --export. Only the held-out `views` need photos."""
+    with exporting(folder / "render") as renders, exporting(folder / "export") as surface:
+        if args.render and config.data.film_frames and ranks.rank() == 0:
+            export_video(model, rig, config, args.path, renders)
+        if args.export and ranks.rank() == 0:
+            export_surface(model, rig, config, surface)
+        if args.render and views:
+            export_views(model, views, config, args.max_eval, renders)
 
 
 def export_without_photos(config: Config, args: argparse.Namespace, device: torch.device, folder: Path) -> None:
@@ -1301,41 +1339,43 @@ def export_without_photos(config: Config, args: argparse.Namespace, device: torc
     require("cameras" in stored, f"{path} holds no cameras; name its scene's folder after CONFIG")
     if args.render:
         ranks.say("the photos are not at hand, so there are no test views")
-    export(model, Rig.from_state(stored), config, args, folder)
+    export(model, Rig.from_state(stored), None, config, args, folder)
 
 
 def use_checkpoint(
     model: Field,
+    scene: Scene,
     train_set: PosedCapture,
-    held_out: PosedCapture,
+    history: History,
     config: Config,
     args: argparse.Namespace,
     folder: Path,
 ) -> None:
     """The exports and --eval-only."""
     device = model.grid.table.device
+    split = "test" if args.test or args.render else "val"
     path = args.checkpoint or folder / "model.pt"
     stored = load_weights(model, path, config, partial=args.partial)
-    warn_of_other_data(ever_trained_on(stored), train_set.identities(), held_out.identities())
-    warn_of_changed_contents(stored, train_set.contents())
-    export(model, Rig.of(train_set, held_out), config, args, folder)
-    if args.render:
-        export_views(model, held_out, config, args.max_eval, folder / "render")
+    check_scene(path, stored, train_set)
+    export(
+        model, Rig.of(scene.capture, train_set), scene.photos_of(scene.items[split], config.data), config, args, folder
+    )
     if args.eval_only:
-        split = "test" if args.test or args.render else "val"
+        held_out = scene.photos_of(history.unseen(scene.items[split], "photos"), config.data)
         lpips = load_lpips(config.training.vgg, device) if args.lpips else None
         card = Scorecard(lpips, folder if args.save_images else None)
         mean_colour = mean_colour_of(train_set.pixels, device)
         scores = evaluate(model, held_out, mean_colour, config, args.max_eval, args.full_scale, card)
         data = fingerprint_held_out(held_out.identities(), held_out.contents())
-        about = Evaluation(Path(__file__).stem, config, path, stored, split, data, protocol(config.data, args))
+        rules = protocol(config.data, args)
+        about = Evaluation(Path(__file__).stem, config, path, stored, split, data, rules, history.left_out)
         keep(card, scores, about, folder)
         ranks.say(json_row(stored["it"], stored["t"], split, scores))
 
 
 def main() -> None:
     args = parse_args()
-    config = load_config(Config, args.config, args.overrides, args.datapath, args.seed)
+    config = load_config(Config, args.config, args.overrides, args.datapath, args.seed, migrations.field_config)
     if args.print_config:
         print(describe_config(config))
         return
@@ -1346,18 +1386,25 @@ def main() -> None:
     needs_run = (args.eval_only or exports) and not args.checkpoint
     folder = run_folder(args.config, args.outdir, None if omit_seed_folder else args.seed, needs_run)
     device = init_ddp()
+    history = History() if args.speed_test else History.read(folder, args.checkpoint, not (args.eval_only or exports))
+    if config.data.masks == "auto":  # a field keeps the kind that it began with
+        config.data.masks = flatten(history.checkpoint.get("config", {})).get("data.masks", "auto")
     if exports and not (args.eval_only or args.datapath or are_photos_at_hand(config.data)):
         export_without_photos(config, args, device, folder)
         return
     lpips = load_lpips(training.vgg, device) if args.lpips else None  # first, so that a failed download shows at once
-    train_set, held_out, points = open_photos(config.data, split)
-    space = fit_space(train_set, points)
-    ranks.say(f"bounds: {space.extra_repr()}")
+    scene = open_photos(config.data, history)
+    train_set = scene.photos_of(scene.items["train"], config.data)
+    usable = train_set.pixels.usable
+    require(usable is None or usable.any(), "the masks leave no pixel to train on")
+    space = fit_space(train_set, scene.capture.points)
+    sizes = sorted({f"{camera.size[1]}x{camera.size[0]}" for camera in train_set.cameras})
+    ranks.say(f"size {', '.join(sizes[:4])}; bounds: {space.extra_repr()}")
     torch.manual_seed(seed_from(config.seed, "weights"))
     model = Field(config.model, space.to(device))
     describe_model(model, args.print_model)
     if args.eval_only or exports:
-        use_checkpoint(model, train_set, held_out, config, args, folder)
+        use_checkpoint(model, scene, train_set, history, config, args, folder)
         return
 
     if args.speed_test:
@@ -1375,22 +1422,26 @@ def main() -> None:
     require(args.full_scale or training.model_selection_metric != "ssim", "selecting by ssim needs --full-scale")
     require(args.lpips or training.model_selection_metric != "lpips", "selecting by lpips needs --lpips")
     mean_colour = mean_colour_of(train_set.pixels, device)
-    files = train_set.identities()
+    history.record(scene.items)
+    held_out = scene.photos_of(history.unseen(scene.items[split], "photos"), config.data)
+    if history.checkpoint and not (args.partial and not history.is_own):
+        check_scene(folder if history.is_own else args.checkpoint, history.checkpoint, train_set)
 
     # If the folder holds a run, this restores its model, optimizer and scaler.
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
-    rig = Rig.of(train_set, held_out)
-    run = Run(folder, Path(__file__).stem, config, files, rig.state, train_set.contents(), **parts)
+    rig = Rig.of(scene.capture, train_set)
+    run = Run(
+        folder, Path(__file__).stem, config, history, train_set.identities(), rig.state, train_set.contents(), **parts
+    )
     run.score_on(held_out.identities(), len(held_out), held_out.contents(), full_scale=args.full_scale)
-    if args.checkpoint and not run.resumed:
-        run.trained_on = ever_trained_on(load_weights(model, args.checkpoint, config, partial=args.partial))
-    warn_of_other_data(run.trained_on, files, held_out.identities())
+    if run.starts_from(args.checkpoint):
+        load_weights(model, args.checkpoint, config, partial=args.partial)
     start = run.it
-    end = max(start, training.max_it if args.exit_after is None else args.exit_after)
+    end = run.last_step(args.exit_after)
     log = Log(run, end)
     has_finished = start == end and log.has_scores(split) and log.has_pictures()
     if has_finished and not (args.evalnow or args.visnow):
-        run.check_last_steps()
+        run.check_finished()
         ranks.say(f"{folder} has finished; raise training.max_it or --exit-after to go on, or add --eval-only")
         return
     step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)

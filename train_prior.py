@@ -38,9 +38,10 @@ import itertools
 import json
 import math
 import os
+import string
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, lru_cache, partial
@@ -78,9 +79,10 @@ from common.core.config import (
     load_config,
     split_overrides,
 )
-from common.core.device import spare_cores, tune_cpu
+from common.core.device import check_gpu, spare_cores, tune_cpu
 from common.core.errors import UserError, reading, require, run_main
-from common.core.files import npz_bytes, write_atomically
+from common.core.files import exporting, npz_bytes, write_atomically
+from common.core.history import History
 from common.core.loader import (
     evenly_spaced,
     item_at,
@@ -115,10 +117,10 @@ from common.data.shapes import (
     built_in_clouds,
     built_in_meshes,
     check_splits,
+    check_units,
     draw_points,
     fit_file,
     folder_clouds,
-    folder_labels,
     folder_meshes,
     measure_points,
     measure_tokens,
@@ -136,7 +138,7 @@ from common.geometry.primitives import Primitives
 from common.nn.optimizers import Adamax, Muon
 from common.training import speed
 from common.training.log import Log, describe_model, json_row
-from common.training.provenance import fingerprint_held_out, shape_contents, shape_names, warn_of_trained_shapes
+from common.training.provenance import fingerprint_held_out, shape_contents
 from common.training.run import Run, feed, run_folder
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
@@ -342,27 +344,28 @@ def stored_tokens(shape: Shape, rng: np.random.Generator, all_points: bool = Fal
     return torch.from_numpy(shape.tokens())[None]
 
 
-def open_shapes(data: DataConfig) -> dict[str, list[Shape]]:
+def open_shapes(data: DataConfig, history: History | None = None) -> dict[str, list[Shape]]:
     """The train, val and test split, as point clouds."""
+    history = history or History()
     if data.dataset == "demo":
         shapes = of_categories(built_in_clouds(data.demo_shapes), data.categories)
     else:
-        shapes = folder_clouds(data.path, data.cache_dir, data.categories)
+        shapes = folder_clouds(data.path, data.cache_dir, data.categories, history)
+        if not data.rescale:
+            check_units(shapes, history)
     if data.rescale:
         shapes = {split: [rescaled(cloud) for cloud in clouds] for split, clouds in shapes.items()}
     return shapes
 
 
-def open_meshes(data: DataConfig, vae: "PrimitiveVAE") -> dict[str, list[Shape]]:
+def open_meshes(data: DataConfig, vae: "PrimitiveVAE", history: History | None = None) -> dict[str, list[Shape]]:
     """The same for meshes. Each has the VAE's tokens to train on, and points on its surface to score by."""
     count = vae.description.count
     if data.dataset == "demo":
         shapes = of_categories(built_in_meshes(data.demo_shapes, count), data.categories)
     else:
-        shapes = of_categories(folder_meshes(data.path, data.cache_dir, count), data.categories)
+        shapes = of_categories(folder_meshes(data.path, data.cache_dir, count, history), data.categories)
     every_shape = [shape for part in shapes.values() for shape in part]
-    if any(folder_labels(Path(shape.name))[1] for shape in every_shape):
-        ranks.warn("folders named train, val or test do not count here: meshes are split by a hash, as for their VAE")
     for shape in every_shape:
         problem = f"{shape.name} has {shape.size} primitives, and the VAE's data.num_prims is {count}"
         require(shape.size == count, problem)
@@ -494,10 +497,16 @@ class Encoder:
         self.digest = digest_of(*(digest_of(x.numpy().tobytes()).encode() for x in self.model.state_dict().values()))
         self.model.to(device)
 
+    def knows(self, text: str) -> bool:
+        """Whether anything but punctuation is left of a text without its unknown tokens."""
+        left = self.reader.decode(self.reader.encode(text), skip_special_tokens=True)
+        return bool(left.strip(string.punctuation + string.whitespace))
+
     def _inputs(self, prompts: Sequence[str | Image]) -> Any:
         if self.kind == "image":
             return self.reader(images=list(prompts), return_tensors="pt")
-        longest = min(self.reader.model_max_length, LONGEST_TEXT)
+        places = getattr(self.model.config.get_text_config(), "max_position_embeddings", LONGEST_TEXT)
+        longest = min(self.reader.model_max_length, places, LONGEST_TEXT)
         padding = "max_length" if self.tower else "longest"  # SigLIP reads its last place
         return self.reader(list(prompts), padding=padding, truncation=True, max_length=longest, return_tensors="pt")
 
@@ -689,24 +698,36 @@ class StoredVAE(NamedTuple):
     weights: dict[str, Tensor]
     script: str | None  # that trained it; None for the priors' own copy, which was checked when they took it
     probe: dict[str, Tensor]  # what that script made of fixed cubes, if it said
+    trained: set[int] = set()  # the marks of what it was trained on
 
 
 def find_vae(path: Path, earlier: dict[str, Any]) -> StoredVAE:
-    """The copy in an `earlier` checkpoint of the priors, or else the VAE in the checkpoint at `path`."""
-    kept = flatten(earlier.get("config", {})).get("model.primitives.vae")
-    if kept:
-        ranks.say(f"the priors' checkpoint holds their VAE, so {path} is not read")
-        weights = {name: weight for name, weight in earlier["model"].items() if name.startswith("vae.")}
-        weights = {name.removeprefix("vae.network."): weight for name, weight in weights.items()}
-        return StoredVAE(path, json.loads(kept), weights, None, {})
+    """The VAE in the checkpoint at `path`, or the copy of it in an `earlier` checkpoint of the priors."""
+    settings = flatten(earlier.get("config", {}))
+    if not settings.get("model.primitives.vae"):
+        return read_vae(path)
+    weights = {name: weight for name, weight in earlier["model"].items() if name.startswith("vae.")}
+    weights = {name.removeprefix("vae.network."): weight for name, weight in weights.items()}
+    first_path = Path(settings["model.vae_checkpoint"]).expanduser()
+    if path != first_path and path.is_file():
+        named = read_vae(path).weights
+        is_same = named.keys() == weights.keys() and all(named[name].equal(weights[name]) for name in named)
+        problem = f"model.vae_checkpoint is {path}, but these priors were trained on another VAE, from {first_path}"
+        require(is_same, f"{problem}; name that, or train new ones with another --outdir")
+    ranks.say(f"the priors' checkpoint holds their VAE, from {first_path}")
+    return StoredVAE(path, json.loads(settings["model.primitives.vae"]), weights, None, {})
+
+
+def read_vae(path: Path) -> StoredVAE:
     require(path.is_file(), f"model.vae_checkpoint is {path}, which is no file; train_vae.py writes one")
     checkpoint = read_checkpoint(path)
     data = checkpoint["config"]["data"]
     keys = ("num_prims", "incl_srt")
     require(data.keys() >= set(keys), f"model.vae_checkpoint is {path}, which train_vae.py did not write")
+    require(checkpoint["it"] or checkpoint.get("origin"), f"model.vae_checkpoint is {path}, which has not trained yet")
     config = {"data": {key: data[key] for key in keys}, "model": checkpoint["config"]["model"]}
     probe = {key: value for key, value in checkpoint.items() if key.startswith("probe_")}
-    return StoredVAE(path, config, checkpoint["model"], checkpoint["script"], probe)
+    return StoredVAE(path, config, checkpoint["model"], checkpoint["script"], probe, History(checkpoint).trained)
 
 
 def rebuild_vae(stored: StoredVAE, script: ModuleType) -> tuple[Any, Any]:
@@ -985,6 +1006,7 @@ class LatentDiffusion(nn.Module):
         self.shift = nn.Buffer(shift)  # the training set's mean,
         self.scale = nn.Buffer(scale)  # and its standard deviation
         self.learners: list[nn.Module] = [self.vae]  # the parts that this stage trains; `begin_stage` sets them
+        self.has_priors = True  # false for weights whose priors have not trained yet
         self.penalised = config.training.penalty_weight > 0
 
     def normalise(self, points: Tensor) -> Tensor:
@@ -1206,6 +1228,7 @@ def autocast(training: TrainingConfig, device: torch.device) -> torch.autocast:
 
 # ---- Sampling --------------------------------------------------------------------------------------------------------
 
+NO_PRIORS = "these weights hold only a VAE; train past training.vae_steps before you sample"
 Velocity = Callable[[Tensor, Tensor], Tensor]  # of noisy tokens [B, N, C] at angles [B, 1, 1]
 
 
@@ -1329,6 +1352,7 @@ def generate(
     model: LatentDiffusion, config: Config, count: int, conditions: Tensor | None = None
 ) -> tuple[Samples, dict[str, float]] | None:
     """The first `count` samples, on the CPU, and the sampler's report; None if the job must stop. All ranks call."""
+    require(model.has_priors, NO_PRIORS)
     began = time.perf_counter()
     firsts = range(0, count, config.model.sampler.batch_size)
     mine = {}
@@ -1375,6 +1399,7 @@ def interpolate(
     model: LatentDiffusion, config: Config, first: Latents, last: Latents, condition: Tensor | None = None
 ) -> Samples:
     """Two shapes and those between. Each prior's flow takes both to noise, which is blended and flows back."""
+    require(model.has_priors, NO_PRIORS)
     model.eval()
     sampler = config.model.sampler
     priors = model.average
@@ -1518,11 +1543,17 @@ def visualize_samples(
     return draw_samples(model, samples, conditions, config, latents=True, asked=asked)
 
 
-def write_shapes(model: LatentDiffusion, samples: Samples, data: DataConfig, folder: Path) -> None:
-    """As clouds or as meshes, with their latents."""
-    model.write(samples, data, folder)
-    latents = npz_bytes(global_latent=samples.global_latent.numpy(), points=samples.points.numpy())
-    write_atomically(folder / "latents.npz", latents)
+def write_shapes(
+    model: LatentDiffusion, samples: Samples, data: DataConfig, folder: Path, sheets: Mapping[str, Image] = {}
+) -> None:
+    """As clouds or as meshes, with their latents, and `sheets` under their file names. All ranks call."""
+    with exporting(folder) as place:
+        if ranks.rank() == 0:
+            model.write(samples, data, place)
+            latents = npz_bytes(global_latent=samples.global_latent.numpy(), points=samples.points.numpy())
+            write_atomically(place / "latents.npz", latents)
+            for name, picture in sheets.items():
+                pictures.save_picture(place / name, picture)
 
 
 def export_samples(
@@ -1540,11 +1571,9 @@ def export_samples(
     samples, report = generated
     is_finite = all(part.isfinite().all() for part in samples)
     require(is_finite, "some samples are not finite; lower model.sampler.temperature")
-    if ranks.rank() == 0:
-        write_shapes(model, samples, config.data, folder)
-        picture = draw_samples(model, samples, conditions, config, latents=False, asked=asked)
-        pictures.save_picture(folder / "samples.png", picture)
-    ranks.say(f"wrote {count:,} samples to {folder}\n{json.dumps(report)}")
+    picture = draw_samples(model, samples, conditions, config, latents=False, asked=asked)
+    write_shapes(model, samples, config.data, folder, {"samples.png": picture})
+    ranks.say(json.dumps(report))
 
 
 def export_interpolation(
@@ -1552,9 +1581,8 @@ def export_interpolation(
 ) -> None:
     first, last = (encode_file(model, config, file) for file in files)
     samples = interpolate(model, config, first, last, condition)
-    write_shapes(model, samples, config.data, folder)
-    pictures.save_picture(folder / "strip.png", draw_samples(model, samples, None, config, latents=False))
-    ranks.say(f"wrote {len(samples.points)} shapes, from {files[0]} to {files[1]}, to {folder}")
+    picture = draw_samples(model, samples, None, config, latents=False)
+    write_shapes(model, samples, config.data, folder, {"strip.png": picture})
 
 
 # ---- Training --------------------------------------------------------------------------------------------------------
@@ -1597,8 +1625,8 @@ def parse_args() -> argparse.Namespace:
     require(args.checkpoint or not args.partial, "--partial needs --checkpoint FILE")
     require(args.sample is None or args.sample >= 1, "--sample must be at least 1")
     require(args.condition is None or args.sample or args.interpolate, "--condition needs --sample N")
-    if args.condition and args.datapath and not Path(args.datapath).expanduser().exists():
-        ranks.warn(f"{args.datapath} is taken for the data's folder; a --condition of several words needs quotes")
+    if args.condition and args.datapath and not Path(args.datapath).expanduser().is_dir():
+        raise UserError(f"{args.datapath} is no folder of data; a --condition of several words needs quotes")
     return args
 
 
@@ -1631,6 +1659,7 @@ def init_ddp() -> torch.device:
         torch.backends.cudnn.benchmark = True
     else:
         tune_cpu()
+    check_gpu(device)
     if "RANK" in os.environ:  # gloo carries flags and scores, which then need not wait for the GPU
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     return device
@@ -1758,17 +1787,22 @@ class Built(NamedTuple):
     shapes: dict[str, list[Shape]]  # of each split
 
 
-def build(config: Config, earlier: dict[str, Any], device: torch.device, with_data: bool, is_new: bool) -> Built:
+def build(
+    config: Config, earlier: dict[str, Any], device: torch.device, history: History | None, is_new: bool
+) -> Built:
     """Choose between clouds and meshes, and make the model.
 
     Some of `config.model`, such as the classes, is found in the data. An `earlier` checkpoint has that too, so sampling
-    needs no data.
+    needs no data. It is read only if there is a `history` to split it by.
     """
     data = config.data
     primitives = config.model.primitives
     make_model: Callable[[Config], LatentDiffusion]
     if config.model.vae_checkpoint:
-        vae = PrimitiveVAE(find_vae(Path(config.model.vae_checkpoint).expanduser(), earlier)).to(device)
+        stored = find_vae(Path(config.model.vae_checkpoint).expanduser(), earlier)
+        vae = PrimitiveVAE(stored).to(device)
+        if history:
+            history.trained |= stored.trained
         primitives = vae.description
         make_model = partial(PrimitiveDiffusion, vae=vae)
         read_shapes = partial(open_meshes, data, vae)
@@ -1777,7 +1811,7 @@ def build(config: Config, earlier: dict[str, Any], device: torch.device, with_da
         make_model = LION
         read_shapes = partial(open_shapes, data)
         render = render_cloud
-    shapes = leave_out(read_shapes(), data.leave_out) if with_data else {}
+    shapes = leave_out(read_shapes(history), data.leave_out) if history else {}
 
     prior = config.model.prior
     earlier_prior = same_condition(prior, earlier.get("config", {}))
@@ -1805,10 +1839,9 @@ def load_run(folder: Path | str, device: torch.device | str = "cpu") -> tuple[La
     """For programs: the model in a run folder's model.pt, and its config."""
     path = Path(folder, "model.pt")
     config = load_config(Config, Path(folder, "config.yaml"))
-    model, config, _ = build(config, peek(path), torch.device(device), with_data=False, is_new=False)
+    model, config, _ = build(config, peek(path), torch.device(device), history=None, is_new=False)
     stored = load_weights(model, path, config)
-    if stage_reached(stored["it"], config.training.vae_steps) == 1:
-        ranks.warn(f"{folder} holds only a VAE, so it can encode and decode, but its samples are noise")
+    model.has_priors = stored["it"] > config.training.vae_steps
     return model.eval().requires_grad_(False), config
 
 
@@ -1829,10 +1862,11 @@ def read_prompt(
 
     asked: list[Prompt] = []
     if isinstance(kind, ByEmbedding) and prior.condition != "embedding":
-        if prior.condition == "text" and os.path.isfile(text):
-            ranks.warn(f"this model takes sentences, so --condition {text} is read as one, and not as a file")
+        is_file = prior.condition == "text" and Path(text).suffix and os.path.isfile(text)
+        require(not is_file, f"--condition {text} is a file, but this model takes a sentence")
         asked = [clean_caption(text) if prior.condition == "text" else read_picture(Path(text))]
         encoder = open_encoder(prior, same_condition(prior, trained_with), model.scale.device)
+        require(prior.condition != "text" or encoder.knows(text), f"{encoder.name} knows no word of --condition {text}")
         vector = kind.scaled(encoder(asked)[0], text)
     elif isinstance(kind, ByVoxels):
         vector = kind._replace(rescale=trained_with["data"]["rescale"]).read(text)
@@ -1842,13 +1876,12 @@ def read_prompt(
 
 
 def prepare_scoring(
-    model: LatentDiffusion, shapes: dict[str, list[Shape]], config: Config, args: argparse.Namespace
+    model: LatentDiffusion, train_set: list[Shape], held_out: list[Shape], config: Config, args: argparse.Namespace
 ) -> tuple[list[Shape], Callable[[], SampleScorer]]:
     """The held-out shapes to score, and a function that gives their scorer. That is slow to make, so it waits."""
-    held_out = shapes["test" if args.test else "val"]
     limit = args.max_eval or (None if args.full_scale else config.data.eval_shapes)
     scored = [held_out[index] for index in evenly_spaced(len(held_out), limit)]
-    train_set = random_subset(shapes["train"], model.most_compared)
+    train_set = random_subset(train_set, model.most_compared)
     device = model.scale.device
     make = partial(SampleScorer, train_set, scored, config.data.num_points, config.training.distances, device)
     return scored, cache(partial(make, in_box=config.data.eval_in_box))
@@ -1870,10 +1903,9 @@ def protocol(config: Config, args: argparse.Namespace) -> dict[str, Any]:
     return flags | draws | {f"data.{key}": getattr(config.data, key) for key in keys}
 
 
-def use_checkpoint(
-    model: LatentDiffusion, shapes: dict[str, list[Shape]], config: Config, args: argparse.Namespace, folder: Path
-) -> None:
+def use_checkpoint(built: Built, history: History, args: argparse.Namespace, folder: Path) -> None:
     """--sample, --interpolate and --eval-only."""
+    model, config, shapes = built
     path = args.checkpoint or folder / "model.pt"
     stored = load_weights(model, path, config, partial=args.partial)
     trained_with = stored["config"]
@@ -1883,27 +1915,28 @@ def use_checkpoint(
         ranks.warn(f"{path} was trained on {points} points, and data.num_points is {config.data.num_points}")
     ends = args.interpolate
     if args.sample or ends:
-        require(stage == 2, f"{path} holds only a VAE; train past training.vae_steps before you sample")
+        model.has_priors = stored["it"] > trained_with["training"]["vae_steps"]
         condition, asked = read_prompt(model, config, args.condition, trained_with)
         if args.sample:
             export_samples(model, config, args.sample, folder / "samples", condition, asked)
-        if ends and ranks.rank() == 0:
+        if ends:
             export_interpolation(model, config, ends, folder / "interpolation", condition)
     if args.eval_only:
         split = "test" if args.test else "val"
         check_splits(shapes, "shapes", config.data.path, needed=split)
-        warn_of_trained_shapes(stored, shapes["train"], shapes[split])
-        scored, scorer = prepare_scoring(model, shapes, config, args)
+        held_out = history.unseen(shapes[split], "shapes")
+        scored, scorer = prepare_scoring(model, shapes["train"], held_out, config, args)
         card = Scorecard()
         scores = evaluate(model, scored, scorer, config, stage, args.full_scale, card)
-        data = fingerprint_held_out([shape.identity for shape in shapes[split]])
-        about = Evaluation(Path(__file__).stem, config, path, stored, split, data, protocol(config, args))
+        data = fingerprint_held_out([shape.identity for shape in held_out])
+        rules = protocol(config, args)
+        about = Evaluation(Path(__file__).stem, config, path, stored, split, data, rules, history.left_out)
         keep(card, scores, about, folder)
         ranks.say(json_row(stored["it"], stored["t"], split, scores))
 
 
 def fit_normalisation(model: LatentDiffusion, shapes: list[Shape]) -> None:
-    mean, deviation = ranks.on_first_rank(partial(model.measure, shapes))
+    mean, deviation = model.measure(shapes)
     model.shift.copy_(mean)
     model.scale.copy_(deviation)
 
@@ -1911,18 +1944,19 @@ def fit_normalisation(model: LatentDiffusion, shapes: list[Shape]) -> None:
 def begin_or_resume(run: Run, model: LatentDiffusion, train_set: list[Shape], args: argparse.Namespace) -> None:
     """Give a new run its first weights or its normalisation, and keep a resumed one from changing its past."""
     training = run.config.training
+    starts_from_weights = run.starts_from(args.checkpoint)
     if run.resumed:
         before = run.config_before["training"]["vae_steps"]
         problem = f"{run.folder} is at it {run.it}, so training.vae_steps must stay {before}"
         require(min(before, run.it) == min(training.vae_steps, run.it), f"{problem}; or use --checkpoint and --outdir")
-    elif args.checkpoint:
+    elif starts_from_weights:
         config_prefix = "model.prior."  # if such keys differ from the checkpoint's,
         weight_prefixes = ("priors.", "average.")  # these weights start afresh
         load_weights(model, args.checkpoint, run.config, spare=(config_prefix, weight_prefixes), partial=args.partial)
     else:
+        has_vae = run.config.model.vae_checkpoint or training.vae_steps or training.joint_vae_lr
+        require(has_vae, "training.vae_steps is 0, so the VAE would stay untrained; bring one with --checkpoint")
         fit_normalisation(model, train_set)
-        if not (run.config.model.vae_checkpoint or training.vae_steps or training.joint_vae_lr):
-            ranks.warn("training.vae_steps is 0 and no --checkpoint brings a VAE, so the VAE stays untrained")
 
 
 def follow_stage(run: Run, stage: int) -> None:
@@ -1953,10 +1987,12 @@ def main() -> None:
     resumes = trains and (folder / "model.pt").exists()
     path = args.checkpoint if args.checkpoint and not resumes else folder / "model.pt"
     earlier = {} if args.speed_test else read_on_first_rank(partial(peek, path))
-    model, config, shapes = build(config, earlier, device, trains or args.eval_only, is_new=trains and not resumes)
+    history = History() if args.speed_test else History.read(folder, args.checkpoint, trains)
+    built = build(config, earlier, device, history if trains or args.eval_only else None, trains and not resumes)
+    model, config, shapes = built
     describe_model(model, args.print_model)
     if not trains:
-        use_checkpoint(model, shapes, config, args, folder)
+        use_checkpoint(built, history, args, folder)
         return
 
     check_splits(shapes, "shapes", config.data.path, needed="train")
@@ -1974,21 +2010,22 @@ def main() -> None:
         speed_test(step, batches, training, device, folder, model, args.profile)
         return
 
+    history.record(shapes)
+    held_out = history.unseen(shapes[split], "shapes")
+
     # If the folder holds a run, this restores its model, optimizer and scaler.
     files = [shape.identity for shape in train_set]
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
-    also_save = partial(shape_names, train_set)
-    run = Run(folder, Path(__file__).stem, config, files, also_save, shape_contents(train_set), **parts)
+    run = Run(folder, Path(__file__).stem, config, history, files, data_contents=shape_contents(train_set), **parts)
     begin_or_resume(run, model, train_set, args)
-    warn_of_trained_shapes(run.provenance, train_set, shapes[split])
-    scored, scorer = prepare_scoring(model, shapes, config, args)
-    run.score_on([shape.identity for shape in shapes[split]], len(shapes[split]), **score_settings(config, args))
+    scored, scorer = prepare_scoring(model, train_set, held_out, config, args)
+    run.score_on([shape.identity for shape in held_out], len(held_out), **score_settings(config, args))
     start = run.it
-    end = max(start, training.max_it if args.exit_after is None else args.exit_after)
+    end = run.last_step(args.exit_after)
     log = Log(run, end)
     has_finished = start == end and log.has_scores(split) and log.has_pictures()
     if has_finished and not (args.evalnow or args.visnow):
-        run.check_last_steps()
+        run.check_finished()
         ranks.say(f"{folder} has finished; raise training.max_it or --exit-after to go on, or add --eval-only")
         return
     step = stage_step(model, optimizer, scaler, config, stage_of(start, training))
@@ -2031,7 +2068,7 @@ def main() -> None:
         if draw and not stop:
             if stage == 2:
                 log.picture("samples", visualize_samples(model, scored, config, args.max_eval))
-            log.picture(split, visualize(model, shapes[split], config, args.max_eval))
+            log.picture(split, visualize(model, held_out, config, args.max_eval))
             log.picture("train", visualize(model, train_set, config, args.max_eval))
             stop = ranks.stop_requested()
         if stop:

@@ -60,9 +60,10 @@ from common.core.config import (
     load_config,
     split_overrides,
 )
-from common.core.device import spare_cores, tune_cpu
+from common.core.device import check_gpu, spare_cores, tune_cpu
 from common.core.errors import require, run_main
-from common.core.files import data_folder, file_name
+from common.core.files import data_folder, exporting, file_name
+from common.core.history import History
 from common.core.loader import (
     item_at,
     micro_batches,
@@ -712,15 +713,33 @@ def _store(out: Tensor, operator: Callable, *arguments: Any, **options: Any) -> 
         operator(*arguments, **options, out=out)
 
 
+def _less_twice(values: Tensor, colours: Tensor, others: Tensor) -> Tensor:
+    """Take twice the dot products of colours [..., 3, Q, points] from `values`, in place."""
+    for channel, other in zip(colours.unbind(-3), others.unbind(-3), strict=True):
+        values.addcmul_(channel, other, value=-2)
+    return values
+
+
 def _summarise(seen: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
     """Features [FEATURES, B, Q, points] of what the inputs show, [inputs, B, 4, Q, points], with 1 as its last channel.
 
     These tensors are large, so each line is one pass, and no layout is changed.
     """
     is_mixed = dtype != seen.dtype  # as only on a GPU
-    squares = _squared_length(seen[:, :, :3], 2, is_mixed)
+    colours, is_seen = seen.split([3, 1], 2)
+    squares = _squared_length(colours, 2, is_mixed)
+
+    # TF32 rounds a product's operands, and a variance is a small difference. So products get only what departs from a
+    # usual colour u: of a colour c, c - u, and of its square, |c|^2 - 2 u.(c - u) - |u|^2.
+    usual, count = seen.sum(0).split([3, 1], 1)
+    usual /= count.add_(1e-3)  # [B, 3, Q, points]
+    usual_square = _squared_length(usual, 1, is_mixed)
+    colours.addcmul_(is_seen, usual, value=-1)
+    departures = _less_twice(torch.addcmul(squares, is_seen[:, :, 0], usual_square, value=-1), colours, usual)
     totals = (weights[:, None] @ seen.movedim(0, -2)).permute(3, 1, 0, 2, 4)  # [weightings, 4, B, Q, points]
-    total_squares = (weights @ squares.movedim(0, -2)).movedim(2, 0)  # [weightings, B, Q, points]
+    total_squares = (weights @ departures.movedim(0, -2)).movedim(2, 0)  # [weightings, B, Q, points]
+    _less_twice(total_squares.addcmul_(totals[:, 3], usual_square), totals[:, :3].transpose(1, 2), -usual)
+    totals[:, :3].addcmul_(totals[:, 3:], usual.transpose(0, 1))
 
     features = seen.new_empty(FEATURES, *squares.shape[1:], dtype=dtype)
     means, *logarithms, share = features.split([3 * WEIGHTINGS, WEIGHTINGS, WEIGHTINGS, 1, 1])
@@ -998,9 +1017,7 @@ def export_renders(
         targets = animation_cameras(views, is_video=config.data.dataset == "re10k")
         frames = render(model, to_device(views, device), to_device(targets, device), config)
         sheets = [pictures.grid([[*labelled_inputs(views), ("predicted", frame)]]) for frame in frames]
-        file = pictures.beside_other_sizes(folder / f"{number}_{file_name(views.name)}.gif", sheets[0])
-        pictures.save_animation(file, sheets)
-        print(f"wrote {file}", flush=True)
+        pictures.save_animation(folder / f"{number}_{file_name(views.name)}.gif", sheets)
 
 
 # ---- Training --------------------------------------------------------------------------------------------------------
@@ -1064,6 +1081,7 @@ def init_ddp() -> torch.device:
         torch.backends.cudnn.benchmark = True
     else:
         tune_cpu()
+    check_gpu(device)
     if "RANK" in os.environ:  # gloo carries flags and scores, which then need not wait for the GPU
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     return device
@@ -1181,17 +1199,21 @@ def use_checkpoint(model: SRT, config: Config, args: argparse.Namespace, device:
     """--render and --eval-only."""
     split = "test" if args.test else "val"
     lpips = load_lpips(config.training.vgg, device) if args.lpips else None
-    held_out = open_scenes(config.data, split)
+    history = History.read(folder, args.checkpoint, trains=False)
+    held_out = open_scenes(config.data, split).in_split(split, history)
     path = args.checkpoint or folder / "model.pt"
     stored = load_weights(model, path, config, gta.translate_checkpoint, partial=args.partial)
     if args.render:
-        export_renders(model, held_out, config, device, args.max_eval, folder / "render")
+        with exporting(folder / "render") as place:
+            export_renders(model, held_out, config, device, args.max_eval, place)
     if args.eval_only:
+        held_out = held_out.to_score(history, args.max_eval)
         card = Scorecard(lpips, folder if args.save_images else None)
         scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale, card)
         require(scores, "nothing could be scored")
         data = fingerprint_held_out(held_out.files, held_out.contents())
-        about = Evaluation(Path(__file__).stem, config, path, stored, split, data, protocol(config.data, args))
+        rules = protocol(config.data, args)
+        about = Evaluation(Path(__file__).stem, config, path, stored, split, data, rules, history.left_out)
         keep(card, scores, about, folder)
         ranks.say(json_row(stored["it"], stored["t"], split, scores))
 
@@ -1243,7 +1265,8 @@ def main() -> None:
     require(args.lpips or training.model_selection_metric != "lpips", "selecting by lpips needs --lpips")
     if args.lpips or training.perceptual_weight:
         load_lpips(training.vgg, device)  # so that a failed download shows now
-    train_set = open_scenes(config.data, "train")
+    history = History() if args.speed_test else History.read(folder, args.checkpoint, trains=True)
+    train_set = open_scenes(config.data, "train").in_split("train", history)
     if args.speed_test:
         for_each_rank = max(training.batch_size // args.speed_test // ranks.world_size(), 1)
         training.batch_size = for_each_rank * ranks.world_size()
@@ -1257,21 +1280,26 @@ def main() -> None:
         return
 
     held_out = open_scenes(config.data, split, needed=False)  # a download may not have reached it yet
+    held_out = held_out.in_split(split, history)
+    history.record({"train": train_set.items, split: held_out.items})
+    held_out = held_out.to_score(history, args.max_eval)
     ranks.say(f"data: {len(train_set):,} train and {len(held_out):,} {split} scenes")
     check_data(train_set, held_out, config)
 
     # If the folder holds a run, this restores its model, optimizer and scaler.
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
-    run = Run(folder, Path(__file__).stem, config, train_set.files, data_contents=train_set.contents(), **parts)
+    run = Run(
+        folder, Path(__file__).stem, config, history, train_set.files, data_contents=train_set.contents(), **parts
+    )
     run.score_on(held_out.files, len(held_out), held_out.contents(), full_scale=args.full_scale)
-    if args.checkpoint and not run.resumed:
+    if run.starts_from(args.checkpoint):
         load_weights(model, args.checkpoint, config, gta.translate_checkpoint, partial=args.partial)
     start = run.it
-    end = max(start, training.max_it if args.exit_after is None else args.exit_after)
+    end = run.last_step(args.exit_after)
     log = Log(run, end)
     has_finished = start == end and log.has_scores(split) and log.has_pictures()
     if has_finished and not (args.evalnow or args.visnow):
-        run.check_last_steps()
+        run.check_finished()
         ranks.say(f"{folder} has finished; raise training.max_it or --exit-after to go on, or add --eval-only")
         return
     step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)

@@ -60,9 +60,10 @@ from common.core.config import (
     load_config,
     split_overrides,
 )
-from common.core.device import constant, spare_cores, tune_cpu
+from common.core.device import check_gpu, constant, spare_cores, tune_cpu
 from common.core.errors import require, run_main
-from common.core.files import file_name
+from common.core.files import exporting, file_name
+from common.core.history import History
 from common.core.loader import (
     evenly_spaced,
     micro_batches,
@@ -83,7 +84,7 @@ from common.formats import primx
 from common.geometry.primitives import CHANNELS, NODES, Primitives
 from common.training import speed
 from common.training.log import Log, describe_model, json_row
-from common.training.provenance import fingerprint_held_out, shape_contents, shape_names, warn_of_trained_shapes
+from common.training.provenance import fingerprint_held_out, shape_contents
 from common.training.run import Run, feed, run_folder
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
@@ -209,12 +210,12 @@ def denormalise(patches: Tensor, srt: Tensor) -> Primitives:
     return Primitives(srt.float(), torch.cat([distance, paint], 1))
 
 
-def open_shapes(data: DataConfig) -> dict[str, Shapes]:
+def open_shapes(data: DataConfig, history: History | None = None) -> dict[str, Shapes]:
     """The train, val and test split."""
     if data.dataset == "demo":
         require(data.path is None, f"data.dataset is demo, which reads no files, yet the data path is {data.path}")
         return built_in_meshes(data.demo_shapes, data.num_prims)
-    return folder_meshes(data.path, data.cache_dir, data.num_prims)
+    return folder_meshes(data.path, data.cache_dir, data.num_prims, history)
 
 
 ORDERS = torch.tensor(list(permutations(range(3))))  # [6, 3]: of the axes, or of red, green and blue
@@ -666,7 +667,8 @@ def export_meshes(model: VAE, shapes: Shapes, config: Config, device: torch.devi
         for name, primitives in rebuild(model, shape, config, device).items():
             file = folder / f"{number}_{file_name(shape.name)}_{name}.glb"
             written = export_glb(file, primitives, placement, data.grid, data.max_faces, data.texture_size)
-            print(f"wrote {file}" if written else f"no {file}: these primitives have no surface", flush=True)
+            if not written:
+                print(f"no {file.name}: these primitives have no surface", flush=True)
 
 
 # ---- Training --------------------------------------------------------------------------------------------------------
@@ -729,6 +731,7 @@ def init_ddp() -> torch.device:
         torch.backends.cudnn.benchmark = True
     else:
         tune_cpu()
+    check_gpu(device)
     if "RANK" in os.environ:  # gloo carries flags and scores, which then need not wait for the GPU
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     return device
@@ -833,11 +836,6 @@ def due(it: int, every: int) -> bool:
     return every > 0 and it > 0 and it % every == 0
 
 
-def checkpoint_extras(model: VAE, train_set: Shapes, config: Config) -> dict[str, Tensor]:
-    """By these, later jobs know a changed script, and meshes that were trained on."""
-    return probe(model, config.data.incl_srt) | shape_names(train_set)
-
-
 def load_vae(model: VAE, path: Path, config: Config, what_fits: bool) -> dict[str, Any]:
     """Give the model the weights in a checkpoint of ours or of 3DTopia-XL's, and return the checkpoint."""
     translate = partial(primx.translate_checkpoint, names=list(model.state_dict()))
@@ -856,21 +854,24 @@ def use_checkpoint(model: VAE, config: Config, args: argparse.Namespace, device:
     split = "test" if args.test else "val"
     path = args.checkpoint or folder / "model.pt"
     stored = load_vae(model, path, config, args.partial)
-    shapes = open_shapes(config.data)
+    history = History.read(folder, args.checkpoint, trains=False)
+    shapes = open_shapes(config.data, history)
     check_splits(shapes, "meshes", config.data.path, needed=split if args.eval_only else None)
     if args.export:
         chosen = shapes[split]
         if not chosen:
             ranks.warn(f"there is no {split} mesh, so others are exported")
             chosen = Shapes([shape for part in shapes.values() for shape in part])
-        export_meshes(model, chosen, config, device, args.max_eval or 4, folder / "export")
+        with exporting(folder / "export") as place:
+            export_meshes(model, chosen, config, device, args.max_eval or 4, place)
     if args.eval_only:
-        warn_of_trained_shapes(stored, shapes["train"], shapes[split])
+        held_out = Shapes(history.unseen(shapes[split], "meshes"))
         pca = ranks.on_first_rank(partial(fit_pca, shapes["train"], config))
         card = Scorecard(pictures_in=folder if args.save_images else None)
-        scores = evaluate(model, shapes[split], pca, config, device, args.max_eval, args.full_scale, card)
-        data = fingerprint_held_out([shape.identity for shape in shapes[split]])
-        about = Evaluation(Path(__file__).stem, config, path, stored, split, data, protocol(config.data, args))
+        scores = evaluate(model, held_out, pca, config, device, args.max_eval, args.full_scale, card)
+        data = fingerprint_held_out([shape.identity for shape in held_out])
+        rules = protocol(config.data, args)
+        about = Evaluation(Path(__file__).stem, config, path, stored, split, data, rules, history.left_out)
         keep(card, scores, about, folder)
         ranks.say(json_row(stored["it"], stored["t"], split, scores))
 
@@ -894,12 +895,12 @@ def main() -> None:
         use_checkpoint(model, config, args, device, folder)
         return
 
-    shapes = open_shapes(config.data)  # this fits the meshes that the cache lacks
+    history = History() if args.speed_test else History.read(folder, args.checkpoint, trains=True)
+    shapes = open_shapes(config.data, history)  # this fits the meshes that the cache lacks
     check_splits(shapes, "meshes", config.data.path, needed=None if args.prepare else "train")
     if args.prepare:
         return
     train_set = shapes["train"]
-    held_out = shapes[split]
     if args.speed_test:
         for_each_rank = max(training.batch_size // args.speed_test // ranks.world_size(), 1)
         training.batch_size = for_each_rank * ranks.world_size()
@@ -912,21 +913,23 @@ def main() -> None:
         speed_test(step, batches, training, device, folder, model, args.profile)
         return
 
+    history.record(shapes)
+    held_out = Shapes(history.unseen(shapes[split], "meshes"))
+
     # If the folder holds a run, this restores its model, optimizer and scaler.
     files = [shape.identity for shape in train_set]
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
-    also_save = partial(checkpoint_extras, model, train_set, config)
-    run = Run(folder, Path(__file__).stem, config, files, also_save, shape_contents(train_set), **parts)
+    also_save = partial(probe, model, config.data.incl_srt)  # by which train_prior.py knows a changed script
+    run = Run(folder, Path(__file__).stem, config, history, files, also_save, shape_contents(train_set), **parts)
     run.score_on([shape.identity for shape in held_out], len(held_out), full_scale=args.full_scale)
-    warn_of_trained_shapes(run.provenance, train_set, held_out)
-    if args.checkpoint and not run.resumed:
+    if run.starts_from(args.checkpoint):
         load_vae(model, args.checkpoint, config, args.partial)
     start = run.it
-    end = max(start, training.max_it if args.exit_after is None else args.exit_after)
+    end = run.last_step(args.exit_after)
     log = Log(run, end)
     has_finished = start == end and log.has_scores(split) and log.has_pictures()
     if has_finished and not (args.evalnow or args.visnow):
-        run.check_last_steps()
+        run.check_finished()
         ranks.say(f"{folder} has finished; raise training.max_it or --exit-after to go on, or add --eval-only")
         return
     pca = ranks.on_first_rank(partial(fit_pca, train_set, config))  # a baseline for the scores

@@ -20,7 +20,7 @@ from scipy.ndimage import uniform_filter
 from common.core.checkpoint import load_safely
 from common.core.config import flatten, read_yaml
 from common.core.errors import printable, reading, require, run_main
-from common.core.files import write_atomically, writing_atomically
+from common.core.files import exporting, write_atomically, writing_atomically
 from common.core.loader import seed_from
 from common.core.ranks import warn
 from common.evaluation.scorecard import NAMES, ROWS, SUMMARY, read_csv, read_summary, write_csv
@@ -46,6 +46,7 @@ class Result(NamedTuple):
     way: dict[str, Any]  # the split, the data and the protocol
     items: int = 0  # how many were scored, if that is known
     was_selected: bool = False  # its checkpoint is the best on these very items
+    left_out: int = 0  # held-out items that its weights had trained on
 
     @property
     def is_kept(self) -> bool:
@@ -106,7 +107,7 @@ def _kept_result(place: Path, run_id: str | None) -> tuple[Result, bool]:
         way = {"split": summary["split"], "data": summary["data"]["fingerprint"]} | summary["protocol"]
         scores = _numbers(summary["scores"])
         checkpoint = summary["checkpoint"]
-        about = summary["items"], checkpoint["was_selected_on_this_data"]
+        about = summary["items"], checkpoint["was_selected_on_this_data"], summary.get("left_out", 0)
         result = Result(place, summary["split"], summary["it"], summary["t"], scores, way, *about)
         return result, checkpoint["is_this_runs"] and run_id in (None, checkpoint["run_id"])
 
@@ -414,6 +415,9 @@ class Table(NamedTuple):
         counts = " or ".join(map(str, sorted({result.items for result in results} - {0})))
         items = f" (items: {counts})" if counts else ""
         notes = [f"Scores on {splits}{items}, after the given steps and seconds of training."]
+        for entry in self.entries:
+            if left_out := max(result.left_out for result in entry.results):
+                notes.append(f"For {entry.name}, {left_out:,} held-out items are left out, as it had trained on them.")
         if any(entry.seeds[1:] for entry in self.entries):
             notes.append("Each is the mean over seeds, with their standard deviation.")
         if self.differences:
@@ -622,6 +626,9 @@ def side_by_side(runs: Sequence[Shown], items: Sequence[str], column: Column) ->
 # ---- The command -----------------------------------------------------------------------------------------------------
 
 
+FILES = ("table.md", "table.tex", "table.csv", "curves.png", "curves.pdf", "pictures.png", "pictures.pdf")
+
+
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m common.compare", description=__doc__.splitlines()[0])
     add = parser.add_argument
@@ -651,8 +658,6 @@ def draw(entries: Sequence[Entry], columns: Sequence[Column], count: int, folder
     for path, figure in drawn.items():
         if figure:
             save_figure(figure, path)
-        elif path.exists():
-            warn(f"{path} is left from an earlier comparison")
 
 
 def main() -> None:
@@ -666,12 +671,12 @@ def main() -> None:
     for text in table.caveats:
         warn(text)
 
-    write_atomically(args.out / "table.md", table.markdown().encode())
-    write_atomically(args.out / "table.tex", table.latex().encode())
-    write_csv(args.out / "table.csv", table.csv_rows())
-    with matplotlib.rc_context(FIGURE_STYLE):
-        draw(entries, columns, args.pictures, args.out)
-    print(f"\n{table.markdown()}\nwrote {printable(str(args.out))}")
+    with exporting(args.out, FILES) as folder, matplotlib.rc_context(FIGURE_STYLE):
+        write_atomically(folder / "table.md", table.markdown().encode())
+        write_atomically(folder / "table.tex", table.latex().encode())
+        write_csv(folder / "table.csv", table.csv_rows())
+        draw(entries, columns, args.pictures, folder)
+    print(f"\n{table.markdown()}")
 
 
 if __name__ == "__main__":

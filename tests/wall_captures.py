@@ -5,6 +5,8 @@ import json
 import numpy as np
 from PIL import Image
 
+from common.core.history import Item
+from common.data.capture_sets import Captures, Reading
 from common.evaluation.videos import video_among
 from common.geometry.cameras import Camera
 
@@ -62,3 +64,7 @@ def write_capture(root, cameras=None, seed=0, move=lambda pose: pose):
 def video_shots(capture, frames, count=4):
     cameras = [capture.cameras[number] for number in capture.pool]
     return capture.shots_along(video_among(cameras, capture.depth, frames).cameras, count)
+
+
+def captures_in(folders, split="val"):
+    return Captures([Item(str(folder), (), split) for folder in folders], split, Reading(512, 8))

@@ -66,13 +66,16 @@ def is_free(hint: Any) -> bool:
     return "free" in getattr(hint, "__metadata__", ()) or hint is Path or Path in get_args(hint)
 
 
+def _is_path(hint: Any) -> bool:
+    """Of a key that may change on a resume. Free text is a path, and the data behind it is known by other means."""
+    kind = get_args(hint)[0] if get_origin(hint) is Annotated else hint
+    return bool({kind, *get_args(kind)} & {str, Path})
+
+
 def is_scored(hint: Any) -> bool:
-    """Whether a Free key may change a score. Free text is a path, and the data behind it is known by other means."""
+    """Whether a Free key may change a score."""
     labels = getattr(hint, "__metadata__", ())
-    if "free" not in labels or "unscored" in labels:
-        return False
-    kind = get_args(hint)[0]
-    return not {kind, *get_args(kind)} & {str, Path}
+    return "free" in labels and "unscored" not in labels and not _is_path(hint)
 
 
 def check_keys(schema: Any, values: dict, prefix: str = "") -> None:
@@ -166,14 +169,15 @@ def _look_up(values: Any, key: str, default: Any) -> Any:
     return values
 
 
-def differences(stored: dict, config: Any, sections: tuple[str, ...]) -> dict[str, str]:
-    """The keys of `sections`, other than Free ones, in which `config` departs from a checkpoint's config."""
+def differences(stored: dict, config: Any, sections: tuple[str, ...], with_free: bool = False) -> dict[str, str]:
+    """The keys of `sections` in which `config` departs from a checkpoint's config. Paths never count."""
     current = plain(config)
     found = {}
     for key, hint, default in leaves(type(config)):
         old = _look_up(stored, key, plain(default))  # a key that is newer than the checkpoint had its default then
         new = _look_up(current, key, None)
-        if key.startswith(sections) and not is_free(hint) and old != new:
+        counts = not is_free(hint) or (with_free and not _is_path(hint))
+        if key.startswith(sections) and counts and old != new:
             found[key] = f"{key} is {old} there and {new} here"
     return found
 
@@ -257,8 +261,8 @@ def split_overrides(words: Sequence[str], parser: argparse.ArgumentParser) -> tu
             rest.append(word)
             continue
         key = r"seed|(data|model|training)\.[\w.]+" if values_may_follow else r"[A-Za-z_][\w.]*"
-        if re.match(f"({key})=", word) and not values_due:
-            overrides.append(word)
+        if re.match(rf"({key}|--\w+\.[\w.]+)=", word) and not values_due:  # wandb's agents write --section.key=value
+            overrides.append(word.removeprefix("--"))
         else:
             rest.append(word)
         values_due = max(values_due - 1, 0)
@@ -304,6 +308,7 @@ def load_config(
 
 def _parse_override(schema: type, override: str) -> dict:
     key, text = override.split("=", 1)
+    text = "null" if text == "None" else text
     is_yaml = re.fullmatch(r"(?i)[\[{'\"].*|true|false|yes|no|on|off|null|~|", text)  # a path may hold `#` or `: `
     value = parse_yaml(text) if is_yaml else text
     change: Any = value

@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -12,8 +13,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from common.core.errors import require
+
 M_TRIM_THRESHOLD = -1  # glibc's numbers for two settings of malloc
 M_MMAP_THRESHOLD = -3
+DEVICES = Path("/dev")
 MOST_WORKERS = 12  # by default, as each takes memory
 
 
@@ -51,6 +55,30 @@ def ranks_on_node() -> int:
 def spare_cores() -> int:
     """For a rank's loader workers: its share of the job's cores less its own, from 1 to MOST_WORKERS."""
     return min(max(cores() // ranks_on_node() - 1, 1), MOST_WORKERS)
+
+
+def _has_nvidia_device() -> bool:
+    """Under Slurm, a job cannot open those that it was not given."""
+    for path in DEVICES.glob("nvidia[0-9]*"):
+        with suppress(OSError), open(path, "rb", buffering=0):
+            return True
+    return False
+
+
+def check_gpu(device: torch.device) -> None:
+    """Stop if there is an NVIDIA GPU that this torch cannot use: the job would crawl on its CPUs, or crash."""
+    ours = f"torch {torch.__version__}, built for CUDA {torch.version.cuda or 'none'}"
+    install = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
+    advice = (
+        f"install one that fits (`{install}` suits older drivers and cards), or set CUDA_VISIBLE_DEVICES= for a CPU"
+    )
+    if device.type == "cpu":
+        is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        require(is_hidden or not _has_nvidia_device(), f"there is an NVIDIA GPU that {ours}, cannot use; {advice}")
+        return
+    major, minor = torch.cuda.get_device_capability(device)
+    oldest = min(map(int, re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))), default=0)
+    require(10 * major + minor >= oldest, f"this GPU, sm_{major}{minor}, is too old for {ours}; {advice}")
 
 
 def tune_cpu() -> None:

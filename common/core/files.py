@@ -1,10 +1,11 @@
-"""Files appear whole or not at all."""
+"""Files and exports appear whole or not at all, and replace no other export."""
 
 import filecmp
 import io
 import itertools
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from common.core.errors import UserError, require
+from common.core import ranks
+from common.core.errors import UserError, printable, require
+
+SHOWN_FILES = 8  # of an export, videos first
 
 
 class WriteError(UserError):
@@ -52,6 +56,54 @@ def set_aside(path: Path, label: str = "") -> Path:
         if not kept.exists() or filecmp.cmp(kept, path, shallow=False):
             break
     return path.replace(kept)
+
+
+@contextmanager
+def exporting(place: Path, names: Collection[str] | None = None) -> Iterator[Path]:
+    """A hidden folder to write into, which becomes `place` if all goes well. All ranks call.
+
+    An export that only repeats or adds files joins those that are there. Else they move to place.1, place.2 and so on.
+    In a folder of the user's, `names` are those that an export may have; only they are set aside.
+    """
+    waiting = place.absolute().parent / f".{place.absolute().name}.{ranks.on_first_rank(uuid.uuid4).hex[:8]}.partial"
+    if names and place.is_dir():  # its parent may be another disk, or not ours to write in
+        waiting = place / waiting.name
+    try:
+        yield waiting
+        ranks.gather(None)
+        ranks.on_first_rank(lambda: _put_in_place(waiting, place, names))
+    finally:
+        shutil.rmtree(waiting, ignore_errors=True)
+
+
+def _put_in_place(waiting: Path, place: Path, names: Collection[str] | None) -> None:
+    targets = {file: place / file.relative_to(waiting) for file in waiting.rglob("*") if file.is_file()}
+    if not targets:
+        return
+    differs = any(old.exists() and not filecmp.cmp(new, old, shallow=False) for new, old in targets.items())
+    earlier = [place / name for name in names or () if (place / name).exists()]
+    is_shared = names and place.is_dir() and set(place.iterdir()) - {*earlier, waiting}
+    if differs or set(earlier) - set(targets.values()):
+        home = place.resolve()
+        parent = home if is_shared else home.parent
+        kept = next(path for n in itertools.count(1) if not (path := parent / f"{home.name}.{n}").exists())
+        if names:
+            kept.mkdir()
+            for file in earlier:
+                shutil.move(file, kept)
+        else:
+            place.rename(kept)
+        ranks.say(printable(f"what stood in {place} is now in {kept}"))
+    if not place.exists():
+        waiting.rename(place)
+    else:
+        for new, old in targets.items():
+            old.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(new, old)
+    for file in sorted(targets.values(), key=lambda file: (file.suffix != ".mp4", file))[:SHOWN_FILES]:
+        ranks.say(printable(f"wrote {file}"))
+    if len(targets) > SHOWN_FILES:
+        ranks.say(printable(f"and {len(targets) - SHOWN_FILES:,} more files in {place}"))
 
 
 def npz_bytes(**arrays: Any) -> memoryview:

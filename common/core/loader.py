@@ -6,6 +6,7 @@ Randomness is a function of the seed and of progress, so a checkpoint needs no g
 import atexit
 import hashlib
 import math
+import re
 import signal
 import threading
 import traceback
@@ -31,6 +32,7 @@ from common.core.ranks import warn
 T = TypeVar("T")
 OPEN_FILES = 16
 SPLITS = ("train", "val", "test")
+SPLIT_FOLDERS = {"train": "train(ing)?", "val": "val(id|idation)?|eval(uation)?", "test": "test(ing)?"}
 
 
 def seed_from(*keys: int | str) -> int:
@@ -104,6 +106,12 @@ def random_subset(items: list, limit: int | None) -> list:
 def split_of(key: str, tenths: tuple[int, int, int] = (8, 1, 1), salt: str = "split") -> str:
     """train, val or test, by a hash of an item's name or content. Adding items moves none, and copies stay together."""
     return str(np.repeat(SPLITS, tenths)[seed_from(salt, key) % 10])
+
+
+def split_named(folder: str) -> str:
+    """The split that a folder's name gives, such as test for test_set, or an empty string."""
+    patterns = {split: f"({words})([-_ ]?(set|data))?" for split, words in SPLIT_FOLDERS.items()}
+    return next((split for split, pattern in patterns.items() if re.fullmatch(pattern, folder.lower())), "")
 
 
 # ---- Batches: tensors, or named tuples or dicts of batches -----------------------------------------------------------

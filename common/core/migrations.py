@@ -55,6 +55,15 @@ def cascade_config(values: dict[str, Any]) -> dict[str, Any]:
     return _without(values, unused | {"model": ("model_type",)})
 
 
+def field_config(values: dict[str, Any]) -> dict[str, Any]:
+    """A resolved config lists every key, and `path_frame: capture` there is only the default of its time."""
+    data = _section(values, "data")
+    is_resolved = {"demo_views", "demo_size", "max_faces", "colmap_path"} <= data.keys()
+    return (
+        _without(values, {"data": ("path_frame",)}) if is_resolved and data.get("path_frame") == "capture" else values
+    )
+
+
 def refuse_cascade(values: dict[str, Any]) -> None:
     """For a config that no script has taken `model_type: cascade` out of."""
     advice = "run train_cascade.py, with a run's own config.yaml or with configs/cascade_cpu.yaml"
@@ -65,4 +74,6 @@ def upgraded(checkpoint: dict[str, Any]) -> dict[str, Any]:
     config = checkpoint.get("config", {})
     if _names_the_cascade(config) and checkpoint["script"] == "train_srt":
         checkpoint = checkpoint | {"script": "train_cascade"}
-    return checkpoint | {"config": cascade_config(transformer_config(config))}
+    if "downscale" in (data := _section(config, "data")):  # a field, perhaps from before data.masks
+        config = config | {"data": {"masks": "ignore"} | data}
+    return checkpoint | {"config": cascade_config(transformer_config(field_config(config)))}

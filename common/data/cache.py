@@ -35,15 +35,21 @@ class Prepared(NamedTuple):
     file: str  # what training reads: the source itself, or a file in the cache
     size: int  # in primitives or points
     absent: list[str]  # files that the source names, and that were not found
-    assets: str = ""  # a digest of those that were
+    assets: str  # a digest of those that were
+    outline: list[float]  # of its geometry
+
+
+class Made(NamedTuple):
+    file: Path
+    size: int
+    outline: list[float]
+    content: bytes | memoryview | None = None  # of the file, unless it is there already
 
 
 class Recipe(NamedTuple):
-    """`make(source, assets)` gives the file, its size and, unless it is there already, its content."""
-
     cache: Path
     settings: str
-    make: Callable[[Path, Assets], tuple[Path, int, bytes | memoryview | None]]
+    make: Callable[[Path, Assets], Made]
 
 
 def digest_of(*contents: bytes) -> str:
@@ -70,7 +76,7 @@ def _note_path(recipe: Recipe, source: Path) -> Path:
 
 
 def _recall(recipe: Recipe, source: Path) -> Prepared | None:
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, TypeError):
         result, stamps = json.loads(_note_path(recipe, source).read_bytes())
         if all(_stamp(path) == stamp for path, stamp in stamps.items()):
             return Prepared(*result)
@@ -83,13 +89,13 @@ def _prepare_one(recipe: Recipe, sources: list[Path], index: int) -> tuple[Prepa
     assets = Assets(source)
     before = _stamp(source)
     try:
-        file, size, content = recipe.make(source, assets)
+        file, size, outline, content = recipe.make(source, assets)
     except UserError as error:
         return str(error), False
     if content is not None:
         write_atomically(file, content)
     named = digest_of(*sorted(assets.values())) if assets else ""
-    result = Prepared(digest_of(source.read_bytes()), str(file), size, sorted(set(assets.absent)), named)
+    result = Prepared(digest_of(source.read_bytes()), str(file), size, sorted(set(assets.absent)), named, outline)
     stamps = {str(path): _stamp(path) for path in (*assets.tried, file)} | {str(source): before}
     write_atomically(_note_path(recipe, source), json.dumps([result, stamps]).encode())
     return result, content is not None

@@ -2,45 +2,61 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from cachetools import LRUCache, cachedmethod
 
 from common.core.errors import UserError, require
 from common.core.files import data_folder, file_name, find_files
-from common.core.loader import OPEN_FILES, SPLITS, Allowance, evenly_spaced, seed_from, split_of
-from common.core.ranks import my_share, warn
+from common.core.history import History, Item, file_marks, mark
+from common.core.loader import OPEN_FILES, SPLITS, Allowance, evenly_spaced, seed_from, split_named, split_of
+from common.core.ranks import my_share, on_first_rank, warn
 from common.data.demo_captures import procedural_capture
-from common.data.posed_capture import PosedCapture, photo_cache
-from common.formats.capture import SUFFIXES, largest
-from common.formats.posed_photos import SOURCE, is_capture
+from common.data.posed_capture import PosedCapture, photo_cache, photo_marks, with_stand_in_split
+from common.formats.capture import SUFFIXES, is_photo, largest
+from common.formats.posed_photos import SOURCE, is_capture, read_capture
 
 CHECKED_AT_START = 64  # captures; the others are checked when they are first drawn
 OPEN_PHOTOS = 50_000  # the cameras of this many photos stay in memory
+MARKED_PHOTOS = 50_000  # of a larger set, each capture is known by a share of so many,
+LEAST_MARKED = 8  # but by no fewer than this
+
+
+class Reading(NamedTuple):
+    """How the captures of a set are read."""
+
+    max_side: int
+    hold_out_every: int
+    colmap_path: str | None = None
+    ignores_lists: bool = False  # of a capture's own splits
+
+    def read(self, folder: Path, split: str, cache: LRUCache | None = None) -> PosedCapture:
+        try:
+            files = read_capture(folder, colmap_path=self.colmap_path, quiet=True)
+        except OSError as error:
+            raise UserError(f"{folder}: {error}") from error
+        if self.ignores_lists:
+            files.splits = {}
+        capture = PosedCapture(str(folder), files, self.max_side, self.hold_out_every, cache=cache, split=split)
+        capture.name_strays()
+        return capture.checked()
 
 
 class Captures:
-    """One split. `is_one_capture` says that all splits are this capture, and differ only in their photos."""
+    """One split of a set of captures. `items` are what a `History` knows it by."""
 
-    def __init__(
-        self,
-        folders: list[Path],
-        max_side: int,
-        hold_out_every: int,
-        colmap_path: str | None = None,
-        is_one_capture: bool = False,
-        is_training: bool = False,
-    ) -> None:
-        self.folders = folders
-        self.max_side = max_side
-        self.hold_out_every = hold_out_every
-        self.colmap_path = colmap_path
-        self.is_one_capture = is_one_capture
-        self.is_training = is_training
-        self.files = list(map(self._identity, folders))  # tells this data from other data on a resume
+    is_one_capture = False
+
+    def __init__(self, items: list[Item], split: str, reading: Reading) -> None:
+        self.items = items
+        self.split = split
+        self.is_training = split == "train"
+        self.reading = reading._replace(hold_out_every=0) if self.is_training else reading  # others serve to validate
+        self.folders = [Path(item.name) for item in items]
         self._opened: LRUCache = LRUCache(OPEN_PHOTOS, _size_of_capture)
         self._pixels = photo_cache()
         self._checked: set[int] = set()
@@ -48,47 +64,44 @@ class Captures:
     def __len__(self) -> int:
         return len(self.folders)
 
-    def _identity(self, folder: Path) -> str:
-        """A hash of the start of one photo, which stays the same when a capture is moved, renamed or posed again."""
-        with suppress(OSError, IndexError):
-            photos = find_files(largest(folder, "images") or folder, SUFFIXES)
-            return hashlib.sha256(
-                _start_of(photos[1])
-            ).hexdigest()  # the first is held out, and should matter to no run
-        return folder.absolute().name
+    @cached_property
+    def files(self) -> list[str]:
+        """What tells this data from other data, in a comparison of scores and on a resume."""
+        return [_identity(folder) for folder in self.folders]
+
+    def to_score(self, history: History) -> "Captures":
+        """Without what was trained on."""
+        return type(self)(history.unseen(self.items, "captures"), self.split, self.reading)
 
     def chosen(self, limit: int | None) -> Sequence[int]:
         """The captures to evaluate or film, if there may be only `limit`."""
         return evenly_spaced(len(self), limit)
 
     def for_this_rank(self, limit: int | None, allowance: Allowance) -> Iterator[tuple[int, PosedCapture, list[int]]]:
-        """Usable captures with their held-out photos. Ranks and `limit` count captures, or the photos of a lone one."""
-        for index in [0] if self.is_one_capture and self else my_share(self.chosen(limit)):
+        """Usable captures with their held-out photos. Ranks and `limit` count captures."""
+        for index in my_share(self.chosen(limit)):
             with allowance.skipping(index):
                 capture = self.open(index)
                 self.check_poses(index)
-                targets = capture.held_out.tolist()
-                if self.is_one_capture:
-                    targets = [targets[place] for place in my_share(evenly_spaced(len(targets), limit))]
-                yield index, capture, targets
+                yield index, capture, capture.held_out.tolist()
 
-    def count_items(self) -> int:
-        """As `for_this_rank` counts them."""
-        return len(self.open(0).held_out) if self.is_one_capture and self else len(self)
-
-    def contents(self, count: int = 8) -> dict[str, list[str]]:
-        """Hashes of the cameras and the starts of some photos of a few captures. No photo is decoded."""
-        found = {}
+    def _probes(self, count: int = 8) -> Iterator[tuple[int, PosedCapture]]:
         for index in evenly_spaced(len(self), count):
-            with suppress(UserError, OSError):  # it is named where it is used
-                capture = self.open(index)
-                numbers = capture.pool if self.is_training or not len(capture.held_out) else capture.held_out
-                digest = hashlib.sha256()
-                for photo in (capture.photos[numbers[place]] for place in evenly_spaced(len(numbers), count)):
-                    camera = photo.camera
-                    values = np.r_[camera.camera_to_world.flatten(), camera.relative_pinhole, camera.distortion]
-                    digest.update(values.astype(np.float32).tobytes() + _start_of(Path(str(photo.source))))
-                found[self.files[index]] = [digest.hexdigest()]
+            with suppress(UserError):  # it is named where it is used
+                yield index, self.open(index)
+
+    def contents(self) -> dict[str, list[str]]:
+        """For a few captures, a hash of some held-out photos with their cameras. No photo is decoded."""
+        return {self.files[index]: [_digest(capture, capture.held_out)] for index, capture in self._probes()}
+
+    def cameras(self) -> dict[str, list[str]]:
+        """For the training photos of a few captures, a hash of each one's camera."""
+        found = {}
+        for _, capture in self._probes():
+            marks = photo_marks([capture.photos[number] for number in capture.pool])
+            found |= {
+                str(each): [_digest(capture, number[None])] for each, number in zip(marks, capture.pool, strict=True)
+            }
         return found
 
     def name(self, index: int) -> str:
@@ -96,17 +109,14 @@ class Captures:
 
     def export_name(self, index: int) -> str:
         """Tells apart captures of one name, and one capture at two sizes."""
-        return f"{file_name(self.name(index))}_{file_name(self.files[index])[:6]}_{self.max_side}px"
-
-    def _read(self, folder: Path) -> PosedCapture:
-        try:
-            return PosedCapture.read(folder, self.max_side, self.hold_out_every, self.colmap_path, self._pixels)
-        except OSError as error:
-            raise UserError(f"{folder}: {error}") from error
+        return f"{file_name(self.name(index))}_{file_name(self.files[index])[:6]}_{self.reading.max_side}px"
 
     @cachedmethod(lambda self: self._opened)
     def open(self, index: int) -> PosedCapture:
-        return self._read(self.folders[index])
+        return self._read(index)
+
+    def _read(self, index: int) -> PosedCapture:
+        return self.reading.read(self.folders[index], "val" if self.is_training else self.split, self._pixels)
 
     def check_poses(self, index: int) -> None:
         """Warn, once, if a capture's photos agree at no depth. A large training set checks only those in doubt."""
@@ -123,37 +133,51 @@ class Captures:
         """Read the poses of the first captures, so that most faults are named at start-up. No photo is decoded."""
         usable = []
         for index in range(min(len(self), CHECKED_AT_START)):
-            with nullcontext() if self.is_one_capture else allowance.skipping(index):
+            with allowance.skipping(index):
                 usable.append(self.open(index).name)
         require(usable or not self.is_training, f"none of the {len(self)} captures to train on can be used")
 
-    def warn_of_trained(self, trained_on: torch.Tensor, limit: int | None) -> None:
-        """Name the chosen captures that are among a checkpoint's `data_files`."""
-        known = set(trained_on.tolist())
-        names = [self.name(index) for index in self.chosen(limit) if seed_from(self.files[index]) >> 1 in known]
-        if names:
-            warn(f"these weights were trained on {len(names)} of the captures, so scores flatter: {', '.join(names)}")
+
+class OneCapture(Captures):
+    """All splits are this capture, and differ only in their photos, which are the `items`."""
+
+    is_one_capture = True
+
+    def __init__(self, capture: PosedCapture, items: list[Item], split: str, reading: Reading) -> None:
+        super().__init__(items, split, reading)
+        self.folders = [Path(capture.name)]
+        self.capture = capture
+
+    def _read(self, index: int) -> PosedCapture:
+        return self.capture
+
+    def to_score(self, history: History) -> Captures:
+        items = history.unseen(self.items, "photos")
+        inputs = {self.capture.photos[number].name for number in self.capture.pool}
+        return OneCapture(self.capture.using(inputs, {item.name for item in items}), items, self.split, self.reading)
+
+    def for_this_rank(self, limit: int | None, allowance: Allowance) -> Iterator[tuple[int, PosedCapture, list[int]]]:
+        """Ranks and `limit` count photos."""
+        self.check_poses(0)
+        targets = self.capture.held_out
+        yield 0, self.capture, [int(targets[place]) for place in my_share(evenly_spaced(len(targets), limit))]
 
 
 class DemoCaptures(Captures):
     """Procedural ones, which are made from their names when they are opened."""
 
-    def __init__(self, split: str, count: int, width: int, hold_out_every: int) -> None:
-        """`count` for training, or else 8."""
-        names = [Path(f"{split}_{index}") for index in range(count if split == "train" else 8)]
-        super().__init__(names, width, hold_out_every, is_training=split == "train")
+    def __init__(self, items: list[Item], split: str, reading: Reading) -> None:
+        super().__init__(items, split, reading)
+        self.files = [item.name for item in items]
         self._opened = LRUCache(2 * OPEN_FILES)
 
-    def _identity(self, folder: Path) -> str:
-        return folder.name
+    def _read(self, index: int) -> PosedCapture:
+        name, width = self.items[index].name, self.reading.max_side
+        return PosedCapture(name, procedural_capture(name, width), width, self.reading.hold_out_every)
 
-    def _read(self, folder: Path) -> PosedCapture:
-        capture = procedural_capture(folder.name, self.max_side)
-        return PosedCapture(folder.name, capture, self.max_side, self.hold_out_every)
-
-    def contents(self, count: int = 8) -> dict[str, list[str]]:
+    def _probes(self, count: int = 8) -> Iterator[tuple[int, PosedCapture]]:
         """None, as tracing varies with the CPU."""
-        return {}
+        return iter(())
 
     def check_poses(self, index: int) -> None:
         """They are right, however plain a scene may be."""
@@ -162,13 +186,86 @@ class DemoCaptures(Captures):
         """There is no file to be at fault."""
 
 
+def demo_captures(count: int, reading: Reading) -> dict[str, Captures]:
+    """`count` for training, and 8 in each other split."""
+    splits: dict[str, Captures] = {}
+    for split in SPLITS:
+        names = [f"{split}_{index}" for index in range(count if split == "train" else 8)]
+        splits[split] = DemoCaptures([Item(name, (mark(name),), split) for name in names], split, reading)
+    return splits
+
+
 def _size_of_capture(capture: PosedCapture) -> int:
     return len(capture.photos) + len(capture.sparse_points) // 40  # a camera takes the memory of 40 points
+
+
+# ---- What a capture is known by --------------------------------------------------------------------------------------
 
 
 def _start_of(path: Path) -> bytes:
     with open(path, "rb") as file:
         return file.read(2**17)
+
+
+def _pictures_in(folder: Path) -> list[Path]:
+    with suppress(OSError):
+        return find_files(largest(folder, "images") or folder, SUFFIXES)
+    return []
+
+
+def _identities(pictures: list[Path]) -> list[str]:
+    """Hashes of the starts of some pictures."""
+    with suppress(OSError):
+        return [hashlib.sha256(_start_of(path)).hexdigest() for path in pictures]
+    return []
+
+
+def _identity(folder: Path) -> str:
+    """Of its second picture. The first is held out, and should matter to no run."""
+    return next(iter(_identities(_pictures_in(folder)[1:2])), folder.absolute().name)
+
+
+def _digest(capture: PosedCapture, numbers: np.ndarray) -> str:
+    digest = hashlib.sha256()
+    for photo in (capture.photos[numbers[place]] for place in evenly_spaced(len(numbers), 8)):
+        camera = photo.camera
+        values = np.r_[camera.camera_to_world.flatten(), camera.relative_pinhole, camera.distortion]
+        digest.update(values.astype(np.float32).tobytes() + _start_of(Path(str(photo.source))))
+    return digest.hexdigest()
+
+
+def _as_item(folder: Path, most: int, split: str = "train", is_listed: bool = True) -> Item:
+    """Known by up to `most` of its photos. A hash of their names chooses those, so that others may come and go.
+
+    Its marks differ from the photos' own, which stand for a run on this capture alone.
+    """
+    pictures = _pictures_in(folder)
+    photos = [path for path in pictures if is_photo(path.relative_to(folder))] or pictures
+    of_photos = file_marks(sorted(photos, key=lambda path: seed_from(path.stem))[:most])
+    marks = tuple(mark("capture", str(each)) for each in of_photos)
+    aliases = *of_photos, *map(mark, _identities(pictures[:4]))  # checkpoints without marks hold the second's
+    return Item(str(folder), marks, split, is_listed, aliases)
+
+
+def _recall_photos(capture: PosedCapture, history: History) -> None:
+    """If weights have trained on a whole capture, or recorded no more than that, tell `history` of its photos."""
+    marks = np.array(photo_marks(capture.photos))
+    whole = _as_item(Path(capture.name), len(capture))
+    if not history.has_trained(whole._replace(aliases=tuple(set(whole.aliases) - set(marks.tolist())))):
+        return
+    is_held_out = np.zeros(len(capture), bool)
+    if history.lacks_marks and (every := history.checkpoint["config"]["data"]["hold_out_every"]):
+        is_held_out[::every] = True
+        recorded = history.checkpoint["data_contents"].flatten().tolist()
+        is_held_out &= mark(_digest(capture, np.flatnonzero(~is_held_out))) in recorded  # else it trained on all
+    history.trained -= set(whole.aliases)
+    history.trained |= set(marks[~is_held_out].tolist())
+    if is_held_out.any():
+        history.splits["train"] |= set(marks[~is_held_out].tolist())
+        history.splits["val"] |= set(marks[is_held_out].tolist())
+
+
+# ---- Finding and splitting them --------------------------------------------------------------------------------------
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -188,28 +285,49 @@ def _split_by_name(folders: list[Path]) -> dict[str, list[Path]]:
     return splits
 
 
-def find_captures(path: str | None, split: str, take_all: bool = False) -> tuple[list[Path], bool]:
-    """The folders of a split's captures, and whether all splits are one capture.
+def _split_one(folder: Path, reading: Reading, history: History) -> dict[str, Captures]:
+    capture = reading.read(folder, "val")
+    _recall_photos(capture, history)
+    items = with_stand_in_split(history.divide(capture.items()))
+    names = {split: {item.name for item in part} for split, part in items.items()}
+    held_out: dict[str, set[str]] = names | {"train": set()}
+    return {
+        split: OneCapture(capture.using(names["train"], held_out[split]).checked(), items[split], split, reading)
+        for split in SPLITS
+    }
 
-    With `take_all`, a flat folder of captures is not split.
-    """
+
+def _split_many(
+    folders: dict[str, list[Path]], are_listed: bool, reading: Reading, history: History
+) -> dict[str, Captures]:
+    most = max(MARKED_PHOTOS // max(sum(map(len, folders.values())), 1), LEAST_MARKED)
+
+    def find_items() -> list[Item]:
+        return [_as_item(folder, most, split, are_listed) for split, part in folders.items() for folder in part]
+
+    items = history.divide(sorted(on_first_rank(find_items), key=lambda item: Path(item.name)))
+    return {split: Captures(part, split, reading) for split, part in items.items()}
+
+
+def find_captures(
+    path: str | None, reading: Reading, history: History, all_in: str | None = None
+) -> dict[str, Captures]:
+    """Each split. `all_in` is one that takes all of a flat folder of captures. All ranks call."""
     root = data_folder(path, SOURCE)
     subfolders = _subfolders(root)
     if is_capture(root) or not subfolders:
-        return [root], True
-    named_splits = [folder for folder in subfolders if folder.name in SPLITS]
-    if len(named_splits) > 1 or not all(map(is_capture, named_splits)):  # else a scene may be called "train"
-        folder = root / split
-        if not folder.is_dir():
-            return [], False
-        return [folder] if is_capture(folder) else _subfolders(folder), False
+        return _split_one(root, reading, history)
+    named = [folder for folder in subfolders if split_named(folder.name)]
+    if len(named) > 1 or not all(map(is_capture, named)):  # else a scene may be called "train"
+        listed: dict[str, list[Path]] = {split: [] for split in SPLITS}
+        for folder in named:
+            listed[split_named(folder.name)] += [folder] if is_capture(folder) else _subfolders(folder)
+        return _split_many(listed, True, reading, history)
 
     folders = [folder for folder in subfolders if folder.is_dir() and is_capture(folder)]
-    if not folders:
-        return [root], True  # for the reader to say what it lacks
-    strays = sorted(set(subfolders) - set(folders))
-    if strays and (split == "train" or take_all):
-        warn(f"skipping folders that hold no capture: {', '.join(folder.name for folder in strays)}")
-    if len(folders) == 1:
-        return folders, True
-    return folders if take_all else _split_by_name(folders)[split], False
+    others = sorted(set(subfolders) - set(folders))
+    if folders and others:
+        warn(f"skipping folders that hold no capture: {', '.join(folder.name for folder in others)}")
+    if len(folders) < 2:
+        return _split_one(folders[0] if folders else root, reading, history)  # the reader says what the root lacks
+    return _split_many({all_in: folders} if all_in else _split_by_name(folders), False, reading, history)

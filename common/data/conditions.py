@@ -14,7 +14,7 @@ from common.core.errors import UserError, reading, require
 from common.core.ranks import warn
 from common.data import demo_shapes
 from common.data.cache import digest_of, fill_cache, load_array
-from common.data.shapes import MESH_POINTS, SYNSETS, Shape, rescaled, usual_clouds
+from common.data.shapes import MESH_POINTS, SYNSETS, Shape, rescaled
 from common.formats import capture, clouds, meshes
 from common.formats.images import as_rgb, on_white, open_image
 
@@ -104,7 +104,7 @@ def _find_classes(shapes: Sequence[Shape]) -> tuple[str, ...]:
 
 def _find_box(shapes: Sequence[Shape]) -> tuple[float, ...]:
     """The centre and half-width of a cube around the shapes, bar the outermost hundredth on each side."""
-    every = (shape.points() for shape in usual_clouds(shapes))
+    every = (shape.points() for shape in shapes)
     boxes = np.array([(points.min(0), points.max(0)) for points in every])  # [shapes, 2, 3]
     low = np.quantile(boxes[:, 0], 0.01, axis=0)
     high = np.quantile(boxes[:, 1], 0.99, axis=0)

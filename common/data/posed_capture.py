@@ -1,12 +1,15 @@
 """The store of one capture's photos: their cameras, their pixels, and for any camera the photos to render it from."""
 
+import copy
 import hashlib
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from cachetools import LRUCache, cachedmethod
@@ -14,6 +17,7 @@ from PIL import Image
 
 from common.core.device import memory, ranks_on_node
 from common.core.errors import UserError, reading, require
+from common.core.history import Item, file_marks, mark
 from common.core.loader import evenly_spaced
 from common.core.ranks import warn
 from common.data.depth_ranges import LEAST_POINTS, disparity_range, match_points
@@ -92,6 +96,31 @@ def decode_photo(photo: Photo, size: tuple[int, int]) -> tuple[np.ndarray, np.nd
     return image, usable
 
 
+def kind_of_masks(photos: list[Photo], most: int = 12, side: int = 64) -> Literal["ignore", "silhouette"]:
+    """An object's silhouettes hide most of the borders, and over a quarter of all. What is unclear is an error."""
+    masked = [photo for photo in photos if photo.mask]
+    shares = []
+    for photo in (masked[number] for number in evenly_spaced(len(masked), most)):
+        assert photo.mask
+        with reading(photo.mask):
+            share = _masked_share(photo.mask, photo, *photo.camera.size[::-1])
+        shares.append(np.asarray(Image.fromarray(share).resize((side, side), Image.Resampling.NEAREST)))
+    hidden = np.array(shares).reshape(-1, side, side)
+    on_borders = np.concatenate([hidden[:, [0, -1]], hidden.swapaxes(1, 2)[:, [0, -1]]])
+    if not masked or hidden.mean() < 0.25 or on_borders.mean() < 0.5:
+        return "ignore"
+    problem = "the masks may be an object's silhouettes, or may hide what is not to be trusted"
+    is_clear = on_borders.mean() > 0.6 and len(masked) == len(photos)
+    require(is_clear, f"{problem}; choose data.masks=silhouette or data.masks=ignore")
+    return "silhouette"
+
+
+def with_silhouettes(photos: list[Photo]) -> list[Photo]:
+    bare = [photo.name for photo in photos if not photo.mask]
+    require(not bare, f"data.masks is silhouette, but {len(bare)} photos have no mask, such as {''.join(bare[:1])}")
+    return [photo._replace(mask_is_silhouette=True) for photo in photos]
+
+
 class PixelTable:
     """All pixels of some photos in one array, from which to draw rays. They are numbered through all the photos.
 
@@ -147,6 +176,33 @@ class PixelTable:
 # ---- A capture -------------------------------------------------------------------------------------------------------
 
 
+def listed_splits(capture: Capture) -> dict[str, set[str]]:
+    """The names in each split, if the files hold any photo out."""
+    names = {photo.name for photo in capture.photos}
+    listed = {split: members & names for split, members in capture.splits.items()}
+    val, test = listed.get("val", set()), listed.get("test", set())
+    train = listed.get("train", names - val - test)
+    if not val and not test:
+        val = names - train
+    return {"train": train, "val": val, "test": test} if val or test else {}
+
+
+def with_stand_in_split(splits: dict[str, list[Item]]) -> dict[str, list[Item]]:
+    """Of val and test, each stands in for the other if that is empty."""
+    return splits | {"val": splits["val"] or splits["test"], "test": splits["test"] or splits["val"]}
+
+
+def photo_marks(photos: list[Photo]) -> list[int]:
+    """Blank frames are alike without being one photo, so they go by their names."""
+    marks = file_marks(Path(photo.source) for photo in photos if isinstance(photo.source, Path))
+    marks = marks or [mark(photo.name, "built in") for photo in photos]
+    counts = Counter(marks)
+    for number, photo in enumerate(photos):
+        if counts[marks[number]] > 1 and not np.ptp(decode_photo(photo, (16, 16))[0], axis=(0, 1)).any():
+            marks[number] = mark(photo.name, str(marks[number]))
+    return marks
+
+
 def photo_cache() -> LRUCache:
     """For tuples of arrays. Several captures may share one."""
     return LRUCache(CACHED_BYTES, _size_in_bytes)
@@ -160,6 +216,10 @@ def _cached(method: Callable) -> Any:
     return cachedmethod(lambda self: self.cache, lambda self, number: (self.name, method.__name__, number))(method)
 
 
+def _cached_by_pool(method: Callable) -> Any:
+    return cachedmethod(lambda self: self.cache, lambda self, n: (self.name, hash(self.pool.tobytes()), n))(method)
+
+
 class Shot(NamedTuple):
     """A camera to render, and what to render it from."""
 
@@ -170,7 +230,11 @@ class Shot(NamedTuple):
 
 
 class PosedCapture:
-    """Photos are numbered by name, and decoded on demand. Only those in `pool` are ever inputs or judge depths."""
+    """Photos are numbered by name, and decoded on demand. Only those in `pool` are ever inputs or judge depths.
+
+    The files' own splits are obeyed. Without any, one photo in `hold_out_every` is held out, as val and test alike. A
+    stray camera's photo is in no split.
+    """
 
     def __init__(
         self,
@@ -180,15 +244,20 @@ class PosedCapture:
         hold_out_every: int = 0,
         downscale: float = 1,
         cache: LRUCache | None = None,
+        split: str = "val",
     ) -> None:
         self.name = name
         self.photos = capture.photos
         self.cameras = [photo.camera.reduced(downscale, max_side) for photo in self.photos]
         self.poses = poses_of(self.cameras)
-        self.max_side = max_side
-        numbers = np.arange(len(self.photos))
-        self.held_out = numbers[::hold_out_every] if hold_out_every else numbers[:0]
-        self.pool = np.setdiff1d(numbers, self.held_out)
+        self.orientation = capture.orientation
+        self.is_stray = camera_paths.strays(self.poses)
+        self._listed = listed_splits(capture)
+        names = [photo.name for photo in self.photos]
+        held_out = set(names[::hold_out_every] if hold_out_every and len(names) > 2 else ())  # two must remain
+        self.splits = self._listed or {"train": set(names) - held_out, "val": held_out, "test": set()}
+        self.held_out = self.numbers_in(split)
+        self.pool = np.setdiff1d(self.numbers_in("train"), self.held_out)
         points = np.zeros((0, 3)) if capture.points is None else capture.points
         points = points[np.isfinite(points).all(1)]
         self.sparse_points = points[evenly_spaced(len(points), MOST_POINTS)]
@@ -197,22 +266,45 @@ class PosedCapture:
 
     @classmethod
     def read(
-        cls,
-        folder: Path | str,
-        max_side: int = 512,
-        hold_out_every: int = 0,
-        colmap_path: str | None = None,
-        cache: LRUCache | None = None,
+        cls, folder: Path | str, max_side: int = 512, hold_out_every: int = 0, colmap_path: str | None = None
     ) -> "PosedCapture":
         files = read_capture(Path(folder).expanduser(), colmap_path=colmap_path, quiet=True)
-        capture = cls(str(folder), files, max_side, hold_out_every, cache=cache)
-        count = len(capture.pool)
-        require(count >= 2, f"{folder} has too few photos: {count} that are not held out; it needs 2")
-        return capture
+        return cls(str(folder), files, max_side, hold_out_every).checked()
 
-    def holding_out(self, every: int) -> "PosedCapture":
-        capture = Capture(self.photos, points=self.sparse_points)
-        return PosedCapture(f"{self.name} without every {every}", capture, self.max_side, every, cache=self.cache)
+    def checked(self) -> "PosedCapture":
+        count = len(self.pool)
+        require(count >= 2, f"{self.name} has too few photos: {count} that are not held out; it needs 2")
+        return self
+
+    def name_strays(self) -> None:
+        names = ", ".join(photo.name for photo in compress(self.photos, self.is_stray))
+        if names:
+            warn(f"{self.name}: left out, as their cameras are far from the others or face away: {names}", True)
+
+    def numbers_in(self, split: str) -> np.ndarray:
+        """Of val and test, each stands in for the other if that is empty."""
+        names = self.splits[split] or (self.splits["val"] | self.splits["test"] if split != "train" else set())
+        return self.numbers_of(names)
+
+    def numbers_of(self, names: Collection[str]) -> np.ndarray:
+        return np.flatnonzero(np.array([photo.name in names for photo in self.photos]) & ~self.is_stray)
+
+    def items(self) -> list[Item]:
+        """Each photo, once for each split that it is in."""
+        marks = photo_marks(self.photos)
+        members = [(split, number) for split, names in self.splits.items() for number in self.numbers_of(names)]
+        return [Item(self.photos[n].name, (marks[n],), split, is_listed=bool(self._listed)) for split, n in members]
+
+    def using(self, pool: Collection[str], held_out: Collection[str] = ()) -> "PosedCapture":
+        """The same photos, with those of these names as its `pool` and `held_out`."""
+        other = copy.copy(self)
+        other.pool, other.held_out = self.numbers_of(pool), self.numbers_of(held_out)
+        for found_in_pool in ("spacing", "depth"):
+            vars(other).pop(found_in_pool, None)
+        return other
+
+    def with_all_photos(self) -> "PosedCapture":
+        return self.using({photo.name for photo in self.photos})
 
     def __len__(self) -> int:
         return len(self.photos)
@@ -263,17 +355,6 @@ class PosedCapture:
             found[identity] = [by_files.hexdigest(), by_pixels.hexdigest()]
         return found
 
-    def masks_look_like_silhouettes(self) -> bool:
-        """Whether each photo has one, and they hide most of the borders and over a quarter of all."""
-        usable = self.pixels.usable
-        if usable is None or not all(photo.mask for photo in self.photos):
-            return False
-        borders = []
-        for number, camera in enumerate(self.cameras):
-            rows = usable[self.pixels.of(number)].reshape(camera.size)
-            borders += [rows[0], rows[-1], rows[:, 0], rows[:, -1]]
-        return bool(np.concatenate(borders).mean() < 0.4 and usable.mean() < 0.75)
-
     @cached_property
     def spacing(self) -> float:
         return camera_paths.spacing(self.poses[self.pool])
@@ -284,7 +365,7 @@ class PosedCapture:
         apart = camera_paths.separation(self.poses[among], camera.camera_to_world, self.spacing, camera.field_of_view)
         return among[np.argsort(apart, kind="stable")]
 
-    @_cached
+    @_cached_by_pool
     def _match(self, number: int) -> tuple[np.ndarray, int]:
         """Points that a photo shares with its neighbours, and how many were tried.
 

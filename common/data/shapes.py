@@ -3,6 +3,7 @@
 import difflib
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache, partial
@@ -17,20 +18,20 @@ from torch import Tensor
 from common.core import ranks
 from common.core.errors import UserError, reading, require
 from common.core.files import data_folder, find_files, npy_bytes
-from common.core.loader import SPLITS, random_for, random_subset, read_or_replace, split_of
+from common.core.history import History, Item, mark
+from common.core.loader import SPLITS, random_for, random_subset, read_or_replace, split_named, split_of
 from common.data import demo_shapes, fitting
-from common.data.cache import Prepared, Recipe, digest_of, digest_of_code, fill_cache, load_array, prepare
+from common.data.cache import Made, Prepared, Recipe, digest_of, digest_of_code, fill_cache, load_array, prepare
 from common.data.fitting import fit_mesh, place_cubes, sample_nodes
 from common.formats import clouds, gltf, meshes, primx
 from common.formats.assets import Assets
 from common.formats.primx import IN_PLACE, map_primitives, read_cubes
-from common.geometry import primitives, surfaces, voxels
+from common.geometry import outlines, primitives, surfaces, voxels
 from common.geometry.primitives import Primitives
 
 MESH_POINTS = 15_000  # as many as PointFlow's files have
 OUTLYING = 10  # times as far from the middle as three quarters of the clouds reach
-SPLIT_FOLDERS = {split: split for split in SPLITS}
-SPLIT_FOLDERS |= {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
+PLAIN_SPLIT_FOLDER = "train(ing)?|val(id|idation)?|test(ing)?"  # all that runs without marks know
 SYNSETS = {  # of the ShapeNet categories that papers use
     "airplane": "02691156",
     "bench": "02828884",
@@ -65,6 +66,9 @@ class Shape(NamedTuple):
     assets: str = ""  # changes whenever its prompts do, or the files that a mesh names
     embedding: Callable[..., np.ndarray] = _absent  # that of a prompt takes a generator, to choose among several
     prompt: Callable[[], Any] | None = None  # its first sentence or picture
+    marks: tuple[int, ...] = ()  # of its file and of its geometry
+    aliases: tuple[int, ...] = ()
+    outline: tuple[float, ...] = ()  # starts with its centre and its radius, in the file's coordinates
 
     # Of a mesh:
     fit: Callable[[], tuple[Primitives, list[float]]] = _absent  # in half precision, with the way back to the source
@@ -85,11 +89,11 @@ class Shape(NamedTuple):
 def _is_our_output(path: Path, root: Path, has: Callable[[Path], bool]) -> bool:
     """Samples, exports and checkpoints, which lie among the data if --outdir does."""
     folder = path.parent
-    if folder.name in ("samples", "interpolation") and folder != root:
+    if re.fullmatch(r"(samples|interpolation)(\.\d+)?", folder.name) and folder != root:
         is_named_so = re.fullmatch(r"samples\.npy|sample_\d+\.(ply|glb)", path.name)
         signs = folder / "samples.png", folder / "samples.npy", folder.parent / ".lock"
         return bool(is_named_so) and any(map(has, signs))
-    if folder.name == "export" and folder != root:
+    if re.fullmatch(r"export(\.\d+)?", folder.name) and folder != root:
         return bool(re.fullmatch(r"\d+_.*_(fitted|reconstructed)\.glb", path.name))
     return bool(re.fullmatch(r"model(_[\w.]+)?\.pt|time\.npy", path.name)) and has(folder / ".lock")
 
@@ -118,11 +122,13 @@ def check_splits(splits: Mapping[str, Sized], noun: str, path: str | None, neede
         ranks.warn(too_few)
 
 
-def folder_labels(name: Path) -> tuple[str, str]:
+def folder_labels(name: Path, only_plain: bool = False) -> tuple[str, str]:
     """The category and the split that a file's folders name, or empty strings."""
-    folders = name.parent.parts
-    splits = [SPLIT_FOLDERS[folder.lower()] for folder in folders if folder.lower() in SPLIT_FOLDERS]
-    categories = [folder for folder in folders if folder.lower() not in SPLIT_FOLDERS]
+    named = [(folder, split_named(folder)) for folder in name.parent.parts]
+    if only_plain:
+        named = [(folder, split if re.fullmatch(PLAIN_SPLIT_FOLDER, folder.lower()) else "") for folder, split in named]
+    splits = [split for _, split in named if split]
+    categories = [folder for folder, split in named if not split]
     return categories[0] if categories else "", splits[-1] if splits else ""
 
 
@@ -140,10 +146,37 @@ def of_categories(shapes: Mapping[str, Sequence[Shape]], wanted: Sequence[str]) 
     return {split: [shape for shape in part if shape.category in chosen] for split, part in shapes.items()}
 
 
-def _of_file(root: Path, source: Path, identity: str) -> Shape:
+def _of_file(root: Path, source: Path, prepared: Prepared, history: History) -> Shape:
     name = source.relative_to(root)
-    category, _ = folder_labels(name)
-    return Shape(str(name), identity, category, source=source, embedding=partial(clouds.embedding_beside, source))
+    category, _ = folder_labels(name, history.ignores_lists)
+    return Shape(
+        str(name),
+        prepared.digest,
+        category,
+        source=source,
+        embedding=partial(clouds.embedding_beside, source),
+        marks=tuple(map(mark, [prepared.digest, *outlines.cells(prepared.outline)])),
+        outline=tuple(prepared.outline),
+    )
+
+
+def _divided(shapes: list[Shape], history: History, obeys_folders: bool = True) -> dict[str, list[Shape]]:
+    """Folders that name a split are obeyed.
+
+    A hash of the content places the other files, and takes a tenth of the train folders for each split without one.
+    """
+    listed = [folder_labels(Path(shape.name), history.ignores_lists)[1] if obeys_folders else "" for shape in shapes]
+    named = set(listed)
+    stems = Counter(Path(shape.name).stem for shape in shapes)
+    found: dict[str, list[Shape]] = {split: [] for split in SPLITS}
+    for shape, split in zip(shapes, listed, strict=True):
+        stem = Path(shape.name).stem
+        shape = shape._replace(aliases=(mark(stem),) if stems[stem] == 1 else ())  # checkpoints without marks hold it
+        drawn = split_of(shape.identity)
+        is_listed = bool(split) and (split != "train" or drawn in named)
+        item = Item(shape.name, shape.marks, split if is_listed else drawn, is_listed)
+        found[history.split_of(item)].append(shape)
+    return found
 
 
 # ---- Sets of point clouds --------------------------------------------------------------------------------------------
@@ -165,21 +198,24 @@ def built_in_clouds(count: int) -> dict[str, list[Shape]]:
 
     def shape(split: str, index: int, name: str) -> Shape:
         points = partial(_built_in_points, split, index)
-        return Shape(name, name, name.split("/")[0], points, embedding=partial(built_in_embedding, name))
+        embedding = partial(built_in_embedding, name)
+        return Shape(name, name, name.split("/")[0], points, embedding=embedding, marks=(mark(name),))
 
     names = {split: enumerate(demo_shapes.shape_names(split, count)) for split in SPLITS}
     return {split: [shape(split, index, name) for index, name in names[split]] for split in SPLITS}
 
 
-def _convert(cache: Path, source: Path, assets: Assets) -> tuple[Path, int, memoryview | None]:
+def _convert(cache: Path, source: Path, assets: Assets) -> Made:
     with reading(source):
-        points = clouds.read_cloud(source, MESH_POINTS, assets)
+        geometry = clouds.read_geometry(source, assets)
+        points = clouds.as_cloud(geometry, MESH_POINTS)
+    outline = outlines.outline_of_points(points) if geometry.ndim == 2 else outlines.outline_of_mesh(geometry)
     if source.suffix.lower() == ".npy":
-        return source, len(points), None
+        return Made(source, len(points), outline)
     content = npy_bytes(points)
     file = cache / f"{digest_of(points.tobytes())}.npy"
     is_there = file.is_file() and file.read_bytes() == content
-    return file, len(points), None if is_there else content
+    return Made(file, len(points), outline, None if is_there else content)
 
 
 def _mapped(file: str) -> np.ndarray:
@@ -187,31 +223,40 @@ def _mapped(file: str) -> np.ndarray:
         return clouds.map_npy(Path(file))
 
 
-def folder_clouds(path: str | None, cache_dir: str, categories: Sequence[str]) -> dict[str, list[Shape]]:
-    """Each split of a folder, in an order that does not depend on the files' names.
-
-    Folders named train, val and test are obeyed. A hash of the content places the other files, and takes a tenth
-    of the train folders for each split that has no folder.
-    """
+def folder_clouds(
+    path: str | None, cache_dir: str, categories: Sequence[str], history: History | None = None
+) -> dict[str, list[Shape]]:
+    """Each split of a folder, in an order that does not depend on the files' names."""
+    history = history or History()
     root = data_folder(path, "PointFlow's ShapeNetCore.v2.PC15k, or any folder of point clouds or meshes").resolve()
     sources = ranks.on_first_rank(partial(find_data, root, clouds.SUFFIXES))
     sources = [source for source in sources if not source.name.endswith(clouds.EMBEDDING)]
     require(sources, f"{root} holds no point clouds or meshes ({' '.join(clouds.SUFFIXES)})")
-    labels = {source: folder_labels(source.relative_to(root)) for source in sources}
-    chosen = chosen_categories(categories, {category for category, _ in labels.values()})
-    labels = {source: label for source, label in labels.items() if label[0] in chosen}
-    named = {split for _, split in labels.values()}
+    category = {source: folder_labels(source.relative_to(root), history.ignores_lists)[0] for source in sources}
+    chosen = chosen_categories(categories, set(category.values()))
     cache = Path(cache_dir).expanduser().resolve()
-    settings = f"points {MESH_POINTS} {digest_of_code(clouds, meshes, gltf, surfaces)}"
-    ready = prepare(Recipe(cache, settings, partial(_convert, cache)), root, list(labels))
-    found: dict[str, list[Shape]] = {split: [] for split in SPLITS}
-    for source, (digest, file, *_) in sorted(ready.items(), key=lambda item: item[1]):
-        _, split = labels[source]
-        drawn = split_of(digest)
-        if not split or (split == "train" and drawn not in named):
-            split = drawn
-        found[split].append(_of_file(root, source, digest)._replace(points=partial(_mapped, file)))
-    return found
+    settings = f"points {MESH_POINTS} {digest_of_code(clouds, meshes, gltf, surfaces, outlines)}"
+    recipe = Recipe(cache, settings, partial(_convert, cache))
+    ready = prepare(recipe, root, [source for source in sources if category[source] in chosen])
+    shapes = [
+        _of_file(root, source, prepared, history)._replace(points=partial(_mapped, prepared.file))
+        for source, prepared in sorted(ready.items(), key=lambda item: item[1])
+    ]
+    return _divided(shapes, history)
+
+
+def check_units(splits: Mapping[str, Sequence[Shape]], history: History) -> None:
+    """Refuse clouds that are far larger, smaller or farther out than most. A run keeps those that it has trained on."""
+    shapes = [shape for part in splits.values() for shape in part]
+    centres, radii = np.split(np.array([shape.outline[:4] for shape in shapes]), [3], 1)
+    radius = radii[:, 0]
+    reach = np.hypot(np.linalg.norm(centres - np.median(centres, 0), axis=1), radius)
+    is_odd = reach > (OUTLYING * np.quantile(reach, 0.75, method="lower") or np.inf)
+    is_odd |= radius < np.quantile(radius, 0.25, method="higher") / OUTLYING
+    names = [shape.name for shape in compress(shapes, is_odd) if not history.has_trained(shape)]
+    some = ", ".join(names[:10]) + (f" and {len(names) - 10:,} more" if names[10:] else "")
+    advice = "mend or remove it if it has stray points or other units, or set data.rescale=true"
+    require(not names, f"{some}: over {OUTLYING} times as large, as small or as far out as most shapes; {advice}")
 
 
 # ---- Taking points from clouds of any size ---------------------------------------------------------------------------
@@ -259,40 +304,20 @@ def fixed_points(clouds: Sequence[Shape], size: int, device: torch.device, indic
     return torch.cat(points).to(device)
 
 
-def _moments(clouds: Sequence[Shape]) -> tuple[np.ndarray, np.ndarray]:
-    """Each cloud's mean and variance, [clouds, 3]."""
-    means = np.zeros((len(clouds), 3))
-    variances = np.zeros((len(clouds), 3))
-    for index, cloud in enumerate(clouds):
-        points = cloud.points().astype(float)
-        means[index] = points.mean(0)
-        variances[index] = points.var(0)
-    return means, variances
-
-
-def _are_usual(means: np.ndarray, variances: np.ndarray) -> np.ndarray:
-    """Which clouds do not reach far beyond most, as one in another unit or with a stray point does."""
-    reach = np.sqrt((np.square(means - np.median(means, 0)) + variances).sum(1))
-    return reach <= (OUTLYING * np.quantile(reach, 0.75, method="lower") or np.inf)
-
-
-def usual_clouds(clouds: Sequence[Shape]) -> list[Shape]:
-    return list(compress(clouds, _are_usual(*_moments(clouds))))
+def _moments(cloud: Shape) -> np.ndarray:
+    """[2, 3]: its mean and its variance."""
+    points = cloud.points().astype(float)
+    return np.stack([points.mean(0), points.var(0)])
 
 
 def measure_points(clouds: Sequence[Shape]) -> tuple[Tensor, Tensor]:
-    """The mean [3] of the usual clouds' points, and one standard deviation for all axes. Each cloud counts the same."""
-    means, variances = _moments(clouds)
-    is_usual = _are_usual(means, variances)
-    outliers = [cloud.name for cloud in compress(clouds, ~is_usual)]
-    if outliers:
-        names = ", ".join(outliers[:10]) + (f" and {len(outliers) - 10:,} more" if outliers[10:] else "")
-        problem = (
-            f"{names}: over {OUTLYING} times as large or as far out as most shapes, so left out of the normalisation"
-        )
-        ranks.warn(f"{problem}. Look for stray points, or for other units set data.rescale=true")
-    means, variances = means[is_usual], variances[is_usual]
-    for cloud, mean, variance in zip(compress(clouds, is_usual), means, variances, strict=True):
+    """The points' mean [3], and one standard deviation for all axes. Each cloud counts the same. All ranks call."""
+    moments = np.zeros((len(clouds), 2, 3))
+    shares = ranks.gather([_moments(cloud) for cloud in ranks.progress(ranks.my_share(clouds), "measuring")])
+    for rank, share in enumerate(shares):
+        moments[rank :: len(shares)] = np.reshape(share, (-1, 2, 3))
+    means, variances = moments[:, 0].copy(), moments[:, 1].copy()
+    for cloud, mean, variance in zip(clouds, means, variances, strict=True):
         is_coarse = 0 < 1e5 * math.sqrt(variance.max()) < np.abs(mean).max()  # two digits are left
         require(not is_coarse, f"{cloud.name} is too far from the origin for single precision; set data.rescale=true")
     deviation = math.sqrt((variances.mean(0) + means.var(0)).mean())
@@ -304,26 +329,26 @@ def measure_points(clouds: Sequence[Shape]) -> tuple[Tensor, Tensor]:
 
 # An edit to the fitting code gives new fits by itself. To keep the old ones, set FIT_CODE to `fitting_code()`.
 FIT_VERSION = 2
-FIT_CODE = "1b91b4946aa4060dc6fd467a3971cc1a"  # the code that makes the fits of this version
+FIT_CODE = "65ac3cfd93e65c515e1af519ad259204"  # the code that makes the fits of this version
 
 
 def fitting_code() -> str:
     return digest_of_code(meshes, gltf, surfaces, voxels, primitives, fitting)
 
 
-def _fit_file(
-    cache: Path, count: int, version: str, source: Path, assets: meshes.Assets
-) -> tuple[Path, int, memoryview | None]:
+def _fit_file(cache: Path, count: int, version: str, source: Path, assets: meshes.Assets) -> Made:
     if source.suffix.lower() == ".pt":
-        return source, len(primx.read_primitives(source)[0].srt), None
+        centres = primx.read_primitives(source)[0].srt[:, 1:].double().numpy()
+        return Made(source, len(centres), outlines.outline_of_points(centres))
     with reading(source):
         mesh = meshes.read_mesh(source, assets)
         settings = " ".join([digest_of(source.read_bytes()), str(count), version])
     file = cache / f"{digest_of(settings.encode(), *assets.values())}.pt"
+    outline = outlines.outline_of_mesh(mesh.triangles)
     with suppress(UserError):  # it is not there, or damaged
-        return file, len(primx.read_primitives(file)[0].srt), None
+        return Made(file, len(primx.read_primitives(file)[0].srt), outline)
     try:
-        return file, count, primx.encode_primitives(*fitting.fit_mesh(mesh, count))
+        return Made(file, count, outline, primx.encode_primitives(*fitting.fit_mesh(mesh, count)))
     except UserError as error:
         raise UserError(f"{source}: {error}") from error
     except Exception as error:  # no fault of the file's, so it keeps its traceback
@@ -333,7 +358,8 @@ def _fit_file(
 def fitting_recipe(cache: Path, count: int) -> Recipe:
     code = fitting_code()
     version = str(FIT_VERSION) if code == FIT_CODE else f"{FIT_VERSION} {code}"
-    return Recipe(cache, f"primitives {count} {version} {code}", partial(_fit_file, cache, count, version))
+    settings = f"primitives {count} {version} {code} {digest_of_code(outlines)}"
+    return Recipe(cache, settings, partial(_fit_file, cache, count, version))
 
 
 def fit_folder(root: Path, cache: Path, count: int) -> dict[str, Prepared]:
@@ -407,22 +433,23 @@ def built_in_meshes(shapes: int, count: int) -> dict[str, Shapes]:
     return {split: Shapes([with_fit(shape, split, i) for i, shape in enumerate(clouds[split])]) for split in SPLITS}
 
 
-def folder_meshes(path: str | None, cache_dir: str, count: int) -> dict[str, Shapes]:
+def folder_meshes(path: str | None, cache_dir: str, count: int, history: History | None = None) -> dict[str, Shapes]:
     """Each split of a folder, in an order that does not depend on the files' names. Meshes are fitted first."""
+    history = history or History()
     root = data_folder(path, "any folder of meshes, such as Google Scanned Objects or Objaverse").resolve()
     fits = fit_folder(root, Path(cache_dir).expanduser().resolve(), count)
-    found: dict[str, list[Shape]] = {split: [] for split in SPLITS}
+    shapes = []
     for name, fit in sorted(fits.items(), key=lambda item: item[1]):
         file = Path(fit.file)
-        shape = _of_file(root, root / name, fit.digest)._replace(
+        shape = _of_file(root, root / name, fit, history)._replace(
             fit=partial(map_primitives, file),
             size=fit.size,
             file=file,
             content=f"{fit.digest} {file.name}",
             assets=fit.assets,
         )
-        found[split_of(fit.digest)].append(shape)
-    return {split: Shapes(shapes) for split, shapes in found.items()}
+        shapes.append(shape)
+    return {split: Shapes(part) for split, part in _divided(shapes, history, not history.ignores_lists).items()}
 
 
 def with_tokens(

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.core.errors import printable, require
+from common.core.errors import require
 from common.core.loader import evenly_spaced
 from common.core.ranks import progress, say
 from common.formats.clouds import write_ply
@@ -211,4 +211,4 @@ def fuse(maps: Sequence[DepthMap], space: Warp, width: float, max_faces: int) ->
 def write_surface(folder: Path, surface: Surface) -> None:
     write_glb(folder / "mesh.glb", surface.vertices, surface.faces, surface.colours)
     write_ply(folder / "points.ply", surface.vertices, surface.colours, double=True)
-    say(f"wrote mesh.glb, of {len(surface.faces):,} triangles, and points.ply to {printable(str(folder))}")
+    say(f"the mesh has {len(surface.faces):,} triangles")

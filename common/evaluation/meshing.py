@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -106,18 +105,11 @@ def export_glb(
 
 
 def write_meshes(folder: Path, shapes: Iterable[Primitives], grid: int = 0, **asset: Any) -> None:
-    """A GLB for each shape, in place of earlier ones, which stay if this fails. `asset` is for `export_glb`."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".meshing", dir=folder) as waiting:
-        for i, primitives in enumerate(shapes):
-            resolution = grid or max(resolution_for(primitives), 128)
-            if not export_glb(Path(waiting, f"sample_{i:04d}.glb"), primitives, resolution=resolution, **asset):
-                ranks.warn(f"sample {i} has no surface, so it has no GLB file")
-        for earlier in folder.glob("sample_*.glb"):
-            if earlier.stem.removeprefix("sample_").isdecimal():
-                earlier.unlink()
-        for file in sorted(Path(waiting).iterdir()):
-            file.replace(folder / file.name)
+    """A GLB for each shape. `asset` is for `export_glb`."""
+    for i, primitives in enumerate(shapes):
+        resolution = grid or max(resolution_for(primitives), 128)
+        if not export_glb(folder / f"sample_{i:04d}.glb", primitives, resolution=resolution, **asset):
+            ranks.warn(f"sample {i} has no surface, so it has no GLB file")
 
 
 # ---- Decimating, unwrapping and baking -------------------------------------------------------------------------------

@@ -3,7 +3,6 @@
 import io
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -60,14 +59,6 @@ def grid(rows: Sequence[Sequence[tuple[str, Tensor]]]) -> Image.Image:
     return sheet
 
 
-def beside_other_sizes(path: Path, picture: Image.Image) -> Path:
-    """`path` or, if that holds a picture of another size, a name with this one's. A preview replaces nothing."""
-    with suppress(OSError), Image.open(path) as earlier:
-        if earlier.size != picture.size:
-            return path.with_stem(f"{path.stem}_{picture.width}x{picture.height}")
-    return path
-
-
 def save_picture(path: Path, picture: Image.Image) -> None:
     buffer = io.BytesIO()
     picture.save(buffer, "PNG")
@@ -83,7 +74,5 @@ def save_animation(path: Path, frames: Sequence[Image.Image]) -> None:
 
 def save_view(path: Path, colour: Tensor, depth: Tensor) -> None:
     """A PNG, with its depths [H, W] beside it."""
-    picture = to_pillow(colour)
-    path = beside_other_sizes(path, picture)
-    save_picture(path, picture)
+    save_picture(path, to_pillow(colour))
     write_atomically(path.with_name(f"{path.stem}_depth.npy"), npy_bytes(depth.cpu().numpy()))

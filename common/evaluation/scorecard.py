@@ -62,6 +62,7 @@ class Evaluation(NamedTuple):
     split: str
     data: int  # the held-out data's fingerprint
     protocol: dict[str, Any]  # what must be equal for two models' scores to be compared
+    left_out: int = 0  # held-out items that the weights have trained on
 
 
 def _digest(parts: Sequence[Any]) -> str:
@@ -105,6 +106,7 @@ def _summary(about: Evaluation, folder: Path, scores: dict[str, float], rows: li
         "scores": {key: value if math.isfinite(value) else None for key, value in scores.items()},
         "items": len({row["scene"] for row in rows}) if _has_many_scenes(rows) else len(rows),
         "rows": len(rows),
+        "left_out": about.left_out,
         "seed": about.config.seed,
         "checkpoint": checkpoint,
         "data": {"path": about.config.data.path, "fingerprint": f"{about.data:016x}"},

@@ -4,7 +4,6 @@ import math
 import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -175,7 +174,7 @@ def draw_prompt(prompt: str | Image) -> Tensor:
     if isinstance(prompt, str):
         from matplotlib import get_data_path
 
-        font = ImageFont.truetype(Path(get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 18)  # Pillow's own has no accents
+        font = ImageFont.truetype(f"{get_data_path()}/fonts/ttf/DejaVuSans.ttf", 18)  # Pillow's own has no accents
         text = textwrap.fill(prompt, width=17, max_lines=7, placeholder=" ...")
         prompt = PIL.Image.new("RGB", (TILE_SIDE, TILE_SIDE), "white")
         middle = TILE_SIDE / 2, TILE_SIDE / 2

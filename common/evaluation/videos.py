@@ -10,7 +10,6 @@ from torch import Tensor
 
 from common.core.errors import require
 from common.core.files import file_name, writing_atomically
-from common.core.ranks import warn
 from common.evaluation.pictures import to_pillow
 from common.formats.transforms_json import out_of_viewer, read_path
 from common.geometry import camera_paths
@@ -18,6 +17,7 @@ from common.geometry.cameras import Camera, poses_of
 
 FRAMES_A_SECOND = 30
 LONGEST_SIDE = 8192  # pixels; players stop there
+BT709 = LIMITED_RANGE = 1  # FFmpeg's numbers for them
 
 
 class Video(NamedTuple):
@@ -55,17 +55,14 @@ def video_among(cameras: list[Camera], depth: float, frames: int, size: tuple[in
     return _video("film", [lens._replace(camera_to_world=pose) for pose in path], size)
 
 
-def video_from_file(file: Path, stored: list[Camera], size: tuple[int, int] | None, is_in_viewer: bool) -> Video:
-    """`stored` are the cameras of all the capture's photos, at the size of their files."""
-    cameras, rate = read_path(file, stored[0].size)
-    poses, photo_poses = poses_of(cameras), poses_of(stored)
-    moved = out_of_viewer(poses, photo_poses)
-    spread = float(np.ptp(photo_poses[:, :, 3], axis=0).max())
-    gap, gap_if_moved = (camera_paths.nearest_gaps(path, photo_poses, spread).mean() for path in (poses, moved))
-    if is_in_viewer:
-        cameras = [camera._replace(camera_to_world=pose) for camera, pose in zip(cameras, moved, strict=True)]
-    elif 2 * gap_if_moved < gap:
-        warn(f"{file} fits the photos better in the frame of nerfstudio's viewer; for that, add data.path_frame=viewer")
+def video_from_file(
+    file: Path, stored: list[Camera], orientation: str, size: tuple[int, int] | None, frame: str
+) -> Video:
+    """`stored` are the cameras of all the capture's photos, at the size of their files. `frame` is data.path_frame."""
+    cameras, rate, is_nerfstudios = read_path(file, stored[0].size)
+    if frame == "viewer" or (frame == "auto" and is_nerfstudios):
+        poses = out_of_viewer(poses_of(cameras), poses_of(stored), orientation)
+        cameras = [camera._replace(camera_to_world=pose) for camera, pose in zip(cameras, poses, strict=True)]
     return _video(file_name(file.stem), cameras, size, rate)
 
 
@@ -79,7 +76,13 @@ def save_video(path: Path, frames: Iterable[Tensor], size: tuple[int, int], rate
         stream.height = height + height % 2
         stream.width = width + width % 2
         stream.pix_fmt = "yuv420p"
+        codec = stream.codec_context
+        codec.colorspace = codec.color_primaries = codec.color_trc = BT709
+        codec.color_range = LIMITED_RANGE
         for frame in frames:
             pixels = np.pad(np.asarray(to_pillow(frame)), ((0, height % 2), (0, width % 2), (0, 0)), "edge")
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+            picture = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            container.mux(
+                stream.encode(picture.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"))
+            )
         container.mux(stream.encode())

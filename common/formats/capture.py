@@ -35,6 +35,7 @@ class Capture:
     skipped: list[str] = field(default_factory=list)  # listed, but not on disk
     splits: dict[str, set[str]] = field(default_factory=dict)  # the names in each split that the files define
     points: np.ndarray | None = None  # [N, 3] on the scene's surfaces
+    orientation: str = "up"  # how nerfstudio turns it for its viewer
 
 
 @contextmanager
@@ -97,6 +98,11 @@ def reduction(folder: Path) -> int:
     """4 for images_4, and 1 for any folder not named so."""
     match = re.fullmatch(r"(images|masks)_(\d+)", folder.name)
     return int(match[2]) if match else 1
+
+
+def is_photo(path: Path) -> bool:
+    """Whether a picture's name and folders do not call it a mask, a depth map or the like."""
+    return not _has_picture_suffix(path.stem) and not any(map(NOT_A_PHOTO.search, path.with_suffix("").parts))
 
 
 def list_photos(folder: Path) -> list[Path]:

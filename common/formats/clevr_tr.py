@@ -1,6 +1,7 @@
 """CLEVR-TR (Miyato et al. 2024): Kubric renders with a metadata file a scene."""
 
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from common.core.errors import reading, require
 from common.formats.images import decode_image, open_image
-from common.formats.scenes import Scene, Scenes
+from common.formats.scenes import Scene, Scenes, items_of
 
 SOURCE = "the link in the README of https://github.com/autonomousvision/gta"
 FOCAL_OVER_WIDTH = 350 / 320
@@ -23,8 +24,11 @@ def read_clevr_tr(root: Path, split: str, kubric_basis: bool = True) -> Scenes:
     cut = len(paths) * 9 // 10
     # Validation files count too: added scenes move the cut. Sizes tell apart sets with the same numbers.
     files = [f"{path.name} {path.stat().st_size}" for path in paths]
-    paths = {"train": paths[:cut], "val": paths[cut:], "test": paths}[split]
-    return Scenes(partial(_read_scene, paths, kubric_basis), (len(paths),), files)
+    items = items_of([path.parents[1] / "imgs" / f"img_{path.stem}_0.png" for path in paths], split)
+    if split != "test":
+        items = [item._replace(split="train" if i < cut else "val", is_listed=False) for i, item in enumerate(items)]
+    whole = Scenes(partial(_read_scene, paths, kubric_basis), (len(paths),), files, items=items)
+    return replace(whole.only([item for item in items if item.split == split]), divided_from=whole)
 
 
 def _read_scene(paths: list[Path], kubric_basis: bool, index: int) -> Scene:

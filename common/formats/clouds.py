@@ -66,21 +66,28 @@ def _read_ply(path: Path, count: int) -> np.ndarray:
     return content["vertices"]
 
 
-def read_cloud(path: Path, mesh_points: int, assets: meshes.Assets | None = None) -> np.ndarray:
-    """Points [P, 3] in the file's own coordinates. A mesh gives `mesh_points`, spread evenly over its faces."""
+def read_geometry(path: Path, assets: meshes.Assets | None = None) -> np.ndarray:
+    """A cloud's points [P, 3] or a mesh's triangles [F, 3, 3], in the file's own coordinates."""
     suffix = path.suffix.lower()
     require(suffix in SUFFIXES, f"it is neither a cloud nor a mesh ({' '.join(SUFFIXES)})")
     if suffix == ".npy":
-        points = map_npy(path)
-    elif suffix == ".xyz":
-        points = _read_xyz(path)
-    elif suffix == ".ply" and not (counts := _ply_counts(path)).get(b"face"):
-        points = _read_ply(path, counts.get(b"vertex", 0))
-    else:
-        triangles = meshes.read_mesh(path, assets).triangles
-        points, _ = sample_surface(triangles, mesh_points, random_for("surface"))
+        return map_npy(path)
+    if suffix == ".xyz":
+        return _read_xyz(path)
+    if suffix == ".ply" and not (counts := _ply_counts(path)).get(b"face"):
+        return _read_ply(path, counts.get(b"vertex", 0))
+    return meshes.read_mesh(path, assets).triangles
+
+
+def as_cloud(geometry: np.ndarray, mesh_points: int) -> np.ndarray:
+    """Points [P, 3]. A mesh gives `mesh_points`, spread evenly over its faces."""
+    points = geometry if geometry.ndim == 2 else sample_surface(geometry, mesh_points, random_for("surface"))[0]
     require((np.abs(points) <= np.finfo(np.float32).max).all(), "some of its points are not finite")
     return points
+
+
+def read_cloud(path: Path, mesh_points: int) -> np.ndarray:
+    return as_cloud(read_geometry(path), mesh_points)
 
 
 def read_embedding(path: Path) -> np.ndarray:
@@ -112,10 +119,7 @@ def write_ply(path: Path, points: np.ndarray, colours: np.ndarray | None = None,
 
 
 def write_samples(folder: Path, clouds: np.ndarray) -> None:
-    """samples.npy, and a PLY for each of the clouds [N, P, 3] in place of earlier ones."""
+    """samples.npy, and a PLY for each of the clouds [N, P, 3]."""
     write_atomically(folder / "samples.npy", npy_bytes(clouds))
-    for earlier in folder.glob("sample_*.ply"):
-        if earlier.stem.removeprefix("sample_").isdecimal():
-            earlier.unlink()
     for i, cloud in enumerate(clouds):
         write_ply(folder / f"sample_{i:04d}.ply", cloud)

@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 
 from common.core.errors import reading, require
-from common.core.ranks import warn
 from common.formats.capture import Capture, find_photos, largest, make_photo, read_points
 
 USUAL_PLACES = ("sparse/0", "sparse", "colmap/sparse/0")
@@ -198,21 +197,28 @@ def _camera_to_world(pose: Pose) -> np.ndarray:
     return np.c_[to_world, -to_world @ translation]
 
 
+def _poses_in(model: Path) -> list[Pose]:
+    path = model / f"images{_suffix_of(model)}"
+    with reading(path):
+        return _binary_poses(path) if path.suffix == ".bin" else _text_poses(path)
+
+
 def read_colmap(root: Path, model_path: str | None = None) -> Capture:
     models = [root / Path(model_path).expanduser()] if model_path else find_models(root)
     require(len(models) < 2, f"several COLMAP models; set data.colmap_path to one of {', '.join(map(str, models))}")
     folder = models[0] if models else root
+    if not model_path and folder.name == "0":  # COLMAP numbers its models in the order in which it finds them
+        numbered = sorted(path for path in folder.parent.iterdir() if path.name.isdecimal() and _suffix_of(path))
+        folder = max(numbered, key=lambda model: len(_poses_in(model))) if numbered[1:] else folder
     suffix = _suffix_of(folder) or ""
     require(suffix, f"{folder} has no COLMAP model: cameras and images, as .bin or .txt")
-    if not model_path and folder.name == "0" and _suffix_of(folder.with_name("1")):
-        warn(f"COLMAP left several models in {folder.parent}; reading 0, and data.colmap_path chooses another")
 
     cameras_file, images_file = folder / f"cameras{suffix}", folder / f"images{suffix}"
     with reading(cameras_file):
         lenses = _binary_lenses(cameras_file) if suffix == ".bin" else _text_lenses(cameras_file)
         require(lenses, "it lists no cameras")
+    listed = _poses_in(folder)
     with reading(images_file):
-        listed = _binary_poses(images_file) if suffix == ".bin" else _text_poses(images_file)
         poses = {pose.name: pose for pose in listed}
         require(len(poses) == len(listed), "two of its photos have the same name")
         # `colmap image_undistorter` leaves its own images/ beside its model, and only those fit it.

@@ -301,9 +301,12 @@ def read_mesh(path: Path, assets: Assets | None = None) -> Mesh:
 
 def _name_colours(tree: dict[str, Any]) -> None:
     """trimesh's own vertex colours have 8 bits, too few for dark linear ones, so ours pass as another attribute."""
-    attributes = tree["meshes"][0]["primitives"][0]["attributes"]
+    (primitive,) = tree["meshes"][0]["primitives"]
+    attributes = primitive["attributes"]
     if "_colours" in attributes:
         attributes["COLOR_0"] = attributes.pop("_colours")
+        primitive["material"] = 0
+        tree["materials"] = [{"pbrMetallicRoughness": {"metallicFactor": 0, "roughnessFactor": 1}}]  # else it is metal
 
 
 def _write_scene(path: Path, vertices: np.ndarray, faces: np.ndarray, normals: np.ndarray | None, **looks: Any) -> None:
@@ -321,7 +324,7 @@ def _write_scene(path: Path, vertices: np.ndarray, faces: np.ndarray, normals: n
 def write_glb(
     path: Path, vertices: np.ndarray, faces: np.ndarray, colours: np.ndarray, normals: np.ndarray | None = None
 ) -> None:
-    """sRGB vertex colours [V, 3] in [0, 1], and no material, which would make many readers ignore them."""
+    """sRGB vertex colours [V, 3] in [0, 1], on a matte material."""
     linear = srgb_to_linear(colours[:, :3]).astype(np.float32).clip(0, 1)
     _write_scene(path, vertices, faces, normals, vertex_attributes={"_colours": linear})
 

@@ -18,7 +18,7 @@ import numpy as np
 from common.core.errors import reading, require
 from common.core.ranks import warn
 from common.formats.images import read_rgb
-from common.formats.scenes import Scene, Scenes, locate
+from common.formats.scenes import Scene, Scenes, items_of, locate, note_missing
 
 SOURCE = (
     "gs://kubric-public/tfds/kubric_frames/multi_shapenet_conditional/2.8.0 (MSN-Hard) or "
@@ -37,8 +37,9 @@ def read_msn(root: Path, split: str) -> Scenes:
     paths = [folder / match[0] for match in shards]
     stated = _stated_lengths(folder, split)
     total = int(shards[0][4]) if shards else len(stated)
+    missing = ""
     if len(shards) < total:
-        warn(f"{folder} has only {len(shards)} of {total} {split} shards; going on with those")
+        missing = note_missing(f"{folder} has only {len(shards)} of {total} {split} shards", split)
     if stated:
         require(len(stated) == total, f"{folder}: dataset_info.json lists {len(stated)} {split} shards, not {total}")
         require(all(int(match[3]) < total for match in shards), f"{folder} has a {split} shard numbered past {total}")
@@ -49,7 +50,7 @@ def read_msn(root: Path, split: str) -> Scenes:
         sizes = tuple(len(record_offsets(path)) for path in paths)
     files = [f"{path.name} {first_checksum(path)}" for path, size in zip(paths, sizes, strict=True) if size]
     order = np.fromiter(tfds_order(sizes), np.int32)
-    return Scenes(partial(_read_scene, paths, sizes), sizes, files, order)
+    return Scenes(partial(_read_scene, paths, sizes), sizes, files, order, items_of(paths, split), missing)
 
 
 def _shard_folder(root: Path) -> Path:

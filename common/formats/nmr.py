@@ -1,15 +1,17 @@
 """NMR: ShapeNet renders in the layout of Differentiable Volumetric Rendering (Niemeyer et al. 2020)."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from common.core.errors import reading, require
+from common.core.history import mark
 from common.core.loader import split_of
 from common.core.ranks import warn
 from common.formats.images import open_image, read_rgb
-from common.formats.scenes import Scene, Scenes
+from common.formats.scenes import Scene, Scenes, items_of, note_missing
 
 SOURCE = "https://s3.eu-central-1.amazonaws.com/avg-projects/differentiable_volumetric_rendering/data/NMR_Dataset.zip"
 VIEWS = 24  # of each object
@@ -20,7 +22,7 @@ def read_nmr(root: Path, split: str) -> Scenes:
     require(classes, f"{root} has no <class>/<object>/cameras.npz; NMR is at {SOURCE}")
     objects = []
     unlisted = 0  # classes
-    missing = 0  # objects
+    absent = 0  # objects
     for folder in classes:
         present = {path.name for path in folder.iterdir()}
         if any(name.startswith("softras_") for name in present):
@@ -31,17 +33,23 @@ def read_nmr(root: Path, split: str) -> Scenes:
             names = [name for name in names if split_of(name, (7, 1, 2), salt="nmr") == split]
             unlisted += 1
         objects += [folder / name for name in dict.fromkeys(names) if name in present]
-        missing += len(set(names) - present)
+        absent += len(set(names) - present)
     if unlisted and split == "train":
         warn(f"{root}: {unlisted} classes have no softras_*.lst; splitting 70/10/20 by name, unlike the papers")
-    if missing:
-        warn(f"{root}: {missing} listed {split} objects are missing; going on with {len(objects)}")
-    return Scenes(partial(_read_scene, objects), (len(objects),), [path.name for path in objects])
+    missing = ""
+    if absent:
+        missing = note_missing(
+            f"{root} has only {len(objects)} of {len(objects) + absent} listed {split} objects", split
+        )
+    names = [path.name for path in objects]
+    items = items_of([path / "image/0000.png" for path in objects], split)
+    items = [item._replace(aliases=(mark(name),)) for item, name in zip(items, names, strict=True)]
+    return Scenes(partial(_read_scene, objects), (len(objects),), names, items=items, missing=missing)
 
 
 def with_every_input(scenes: Scenes) -> Scenes:
     """Each object once for each of its views as the input, as papers evaluate."""
-    return Scenes(partial(_read_case, scenes), (VIEWS * len(scenes),), scenes.files)
+    return replace(scenes, read=partial(_read_case, scenes), file_sizes=(VIEWS * len(scenes),))
 
 
 def _read_case(scenes: Scenes, index: int) -> Scene:

@@ -1,4 +1,4 @@
-"""Find out what kind of capture a folder holds, read it, and split it."""
+"""Find out what kind of capture a folder holds, and read it."""
 
 from pathlib import Path
 
@@ -20,9 +20,19 @@ def is_capture(folder: Path) -> bool:
     return len(list_photos(folder)) > 2 and bool(find_models(folder))  # photos beside their model's folder
 
 
+def first_of_several_models(root: Path, format: str) -> str | None:
+    """COLMAP's model 0, for fields that were trained on it when it was not the largest."""
+    models = find_models(root) if format == "colmap" or (format == "auto" and not _has_transforms(root)) else []
+    return str(models[0].absolute()) if len(models) == 1 and models[0].name == "0" else None
+
+
+def _has_transforms(root: Path) -> bool:
+    return any((root / name).exists() for name in ("transforms.json", "transforms_train.json"))
+
+
 def read_capture(root: Path, format: str = "auto", colmap_path: str | None = None, quiet: bool = False) -> Capture:
     if format == "auto":
-        if colmap_path is None and any((root / name).exists() for name in ("transforms.json", "transforms_train.json")):
+        if colmap_path is None and _has_transforms(root):
             format = "transforms"
         elif colmap_path or find_models(root):
             format = "colmap"
@@ -37,8 +47,8 @@ def read_capture(root: Path, format: str = "auto", colmap_path: str | None = Non
     masks = largest(root, "masks")
     if masks:
         capture.photos = [photo._replace(mask=photo.mask or _find_mask(root, masks, photo)) for photo in capture.photos]
-        if not any(photo.mask for photo in capture.photos):
-            warn(f"no file in {masks} is named after a photo, so nothing is masked")
+        problem = f"no file in {masks} is named after a photo"
+        require(any(photo.mask for photo in capture.photos), f"{problem}; rename the masks, or else that folder")
     masked = sum(photo.mask is not None for photo in capture.photos)
     skipped = len(capture.skipped)
     if not quiet:
@@ -64,32 +74,3 @@ def _find_mask(root: Path, masks: Path, photo: Photo) -> Path | None:
     below = path.relative_to(root).parts if path.is_relative_to(root) else (path.name,)
     places = [masks.joinpath(*below), masks.joinpath(*below[1:]), masks / Path(photo.name).name]
     return find_file([place for place in places if place != masks])
-
-
-def with_silhouettes(photos: list[Photo]) -> list[Photo]:
-    bare = [photo.name for photo in photos if not photo.mask]
-    require(not bare, f"data.masks is silhouette, but {len(bare)} photos have no mask, such as {''.join(bare[:1])}")
-    return [photo._replace(mask_is_silhouette=True) for photo in photos]
-
-
-def split_photos(capture: Capture) -> dict[str, list[Photo]]:
-    """Obey the splits that the files define; without any, hold out every eighth photo."""
-    names = [photo.name for photo in capture.photos]
-    splits = {split: members.intersection(names) for split, members in capture.splits.items()}
-    val, test = splits.get("val", set()), splits.get("test", set())
-    if not val and not test:
-        val = set(names) - splits.get("train", set(names))
-        if not val:
-            val = set(names[::8])
-            splits = {}
-        say(f"{'photos outside the training list' if splits else 'every 8th photo'} held out, as val and test alike")
-    elif not val or not test:
-        say(f"the {'val' if val else 'test'} photos serve as val and test alike")
-    chosen = {"train": splits.get("train", set(names) - val - test), "val": val or test, "test": test or val}
-    shared = len(chosen["train"] & (val | test))
-    if shared:
-        warn(f"{shared} held-out photos are listed for training too, so their scores flatter")
-    count = len(chosen["train"])
-    missing = len(capture.skipped)
-    require(count >= 2, f"too few photos: {count} to train on, of {len(names)} found and {missing} missing")
-    return {split: [photo for photo in capture.photos if photo.name in members] for split, members in chosen.items()}

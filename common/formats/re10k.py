@@ -12,9 +12,8 @@ from PIL import Image
 
 from common.core.errors import reading, require
 from common.core.loader import OPEN_FILES
-from common.core.ranks import warn
 from common.formats.images import decode_image, open_image
-from common.formats.scenes import Scene, Scenes
+from common.formats.scenes import Scene, Scenes, items_of, note_missing
 
 SOURCE = "https://github.com/dcharatan/pixelsplat#acquiring-datasets"
 
@@ -35,14 +34,15 @@ def read_re10k(
             if views is None or key in views:
                 chunks[folder / name].append(key)
     present = sorted(path for path in chunks if path.exists())
+    missing = ""
     if len(present) < len(chunks):
-        warn(f"{folder} has only {len(present)} of {len(chunks)} chunks; going on with those")
+        missing = note_missing(f"{folder} has only {len(present)} of {len(chunks)} chunks", split)
     clips = [(path, key, views[key] if views else None) for path in present for key in chunks[path]]
     sizes = tuple(len(chunks[path]) for path in present)
     files = [f"{path.name} {chunks[path][0]}" for path in present]
     if views:  # another index makes other held-out data
         files = [f"{key} {frames}" for _, key, frames in clips]
-    return Scenes(partial(_read_scene, clips, size), sizes, files)
+    return Scenes(partial(_read_scene, clips, size), sizes, files, items=items_of(present, split), missing=missing)
 
 
 def _read_eval_index(path: Path, inputs: int | None) -> dict[str, list[int]]:

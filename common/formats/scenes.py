@@ -4,7 +4,10 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import compress
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +15,9 @@ import torch
 from torch import Tensor
 
 from common.core.errors import UserError, reading, require
+from common.core.history import History, Item, file_marks, mark
 from common.core.loader import evenly_spaced
+from common.core.ranks import warn
 from common.geometry.cameras import Cameras
 
 IDENTITY = np.eye(3)
@@ -70,6 +75,9 @@ class Scenes:
     file_sizes: tuple[int, ...]  # scenes in each file, in order; (count,) if they do not share files
     files: list[str]  # tells this data from other data on a resume; no absolute paths
     published_order: np.ndarray | None = None  # if papers score the first N scenes of some order
+    items: Sequence[Item] = ()  # what they are known by: one for each file, or else for each scene
+    missing: str = ""  # what the split lists, but is not on disk
+    divided_from: "Scenes | None" = None  # if a rule of ours took them from these
 
     def __len__(self) -> int:
         return sum(self.file_sizes)
@@ -85,10 +93,62 @@ class Scenes:
                 found[scene.name] = [hashlib.sha256(b"".join(x.numpy().tobytes() for x in arrays)).hexdigest()]
         return found
 
+    def _owners(self) -> np.ndarray:
+        """The number of each scene's item."""
+        if len(self.items) == len(self.file_sizes):
+            return np.repeat(np.arange(len(self.items)), self.file_sizes)
+        return np.arange(len(self)) % len(self.items)
+
+    def only(self, items: Sequence[Item]) -> "Scenes":
+        if len(items) == len(self.items):
+            return self
+        wanted = set(items)
+        is_kept = np.array([item in wanted for item in self.items])
+        kept = np.flatnonzero(is_kept[self._owners()])
+        has_files = len(self.items) == len(self.file_sizes)
+        sizes = tuple(compress(self.file_sizes, is_kept)) if has_files else (len(kept),)
+        order = self.published_order
+        if order is not None:
+            order = np.searchsorted(kept, order[np.isin(order, kept)])
+        read = partial(_read_among, self.read, kept)
+        return replace(self, read=read, file_sizes=sizes, published_order=order, items=items, divided_from=None)
+
+    def in_split(self, split: str, history: History) -> "Scenes":
+        """As the run began with them."""
+        scenes = self.divided_from or self
+        return scenes.only(history.divide(scenes.items)[split])
+
+    def to_score(self, history: History, limit: int | None) -> "Scenes":
+        """Without those that were trained on. A part of a split is refused, unless `limit` asks for no more."""
+        counts = np.bincount(self._owners(), minlength=len(self.items)).tolist() if self.items else []
+        scenes = self.only(history.unseen(self.items, "scenes", counts))
+        if self.missing and len(scenes) and (limit is None or limit > len(scenes)):
+            raise UserError(f"{self.missing}; fetch the rest, or score a part with --max-eval {len(scenes)} or less")
+        return scenes
+
     def chosen(self, limit: int | None) -> Sequence[int]:
         """The scenes to evaluate or draw, if there may be only `limit`."""
         order = self.published_order
         return evenly_spaced(len(self), limit) if order is None else order[:limit].tolist()
+
+
+def _read_among(read: Callable[[int], Scene], numbers: np.ndarray, index: int) -> Scene:
+    return read(int(numbers[index]))
+
+
+def items_of(paths: Sequence[Path], split: str) -> list[Item]:
+    """Scenes, or files of them, that are known by these files. If all are alike, their names must tell them apart."""
+    marks = file_marks(paths)
+    if len(set(marks)) == 1 < len(marks):
+        marks = [mark(*path.parts[-3:], str(marks[0])) for path in paths]
+    return [Item(str(path), (each,), split) for path, each in zip(paths, marks, strict=True)]
+
+
+def note_missing(text: str, split: str) -> str:
+    """Training goes on with what there is, and `Scenes.to_score` does not."""
+    if split == "train":
+        warn(f"{text}; going on with those")
+    return text
 
 
 def locate(index: int, file_sizes: Sequence[int]) -> tuple[int, int]:

@@ -46,6 +46,7 @@ def read_transforms(root: Path) -> Capture:
             capture.photos += [_photo(root, name, found[name], frames[name], top) for name in found.keys() - known]
             capture.skipped += [name for name in frames if name not in found]
             capture.splits |= {split: set(frames)} if split else _listed_splits(top, set(frames))
+        capture.orientation = top.get("orientation_override") or capture.orientation
         cloud = root / _name(top.get("ply_file_path") or "")
         if cloud.is_file():
             capture.points = read_points(cloud)
@@ -120,6 +121,7 @@ MAX_PATH_BYTES = 256 * 2**20
 class CameraPath(NamedTuple):
     cameras: list[Camera]
     frames_a_second: float | None
+    is_nerfstudios: bool
 
 
 def read_path(file: Path, size: tuple[int, int]) -> CameraPath:
@@ -137,7 +139,7 @@ def read_path(file: Path, size: tuple[int, int]) -> CameraPath:
         require(cameras, "it lists no cameras")
         rate = top.get("fps")
         require(rate is None or 0 < float(rate) <= 1000, "its fps must be between 0 and 1000")
-        return CameraPath(cameras, rate and float(rate))
+        return CameraPath(cameras, rate and float(rate), "camera_path" in top)
 
 
 def _viewers_camera(frame: dict[str, Any], top: dict[str, Any]) -> tuple:
@@ -150,16 +152,18 @@ def _viewers_camera(frame: dict[str, Any], top: dict[str, Any]) -> tuple:
     return pose, (width, height), [focal, focal, width / 2, height / 2]
 
 
-def out_of_viewer(poses: np.ndarray, photo_poses: np.ndarray) -> np.ndarray:
+def out_of_viewer(poses: np.ndarray, photo_poses: np.ndarray, orientation: str = "up") -> np.ndarray:
     """Poses [N, 3, 4] from the frame of nerfstudio's viewer, in that of the capture that has `photo_poses`.
 
-    By default nerfstudio centres the cameras, turns their mean up to z, and scales their largest coordinate to 1.
+    nerfstudio centres the cameras, turns their mean up to z by default, and scales their largest coordinate to 1.
     """
     from scipy.spatial.transform import Rotation
 
+    problem = f"the capture's orientation_override is {orientation}, and only up and none are known"
+    require(orientation in ("up", "none"), f"{problem}; give the path as a transforms.json")
     middle = photo_poses[:, :, 3].mean(0)
     up = -photo_poses[:, :, 1].mean(0)
-    turn = Rotation.align_vectors([0, 0, 1], up)[0].as_matrix()
+    turn = Rotation.align_vectors([0, 0, 1], up)[0].as_matrix() if orientation == "up" else np.eye(3)
     unit = np.abs((photo_poses[:, :, 3] - middle) @ turn.T).max()
     moved = turn.T @ poses
     moved[:, :, 3] = moved[:, :, 3] * unit + middle

@@ -13,16 +13,19 @@ from common.core.ranks import progress
 GLANCE = 32  # pixels a side of the pictures that tell motion
 DETAIL = 480  # pixels a side of those that tell sharpness
 LEAST_SHIFT = 1.0  # between kept frames, in a glance's pixels: 3% of the picture
+UNTAGGED = 2  # FFmpeg's number for no stated colour space
 
 
-def _frames(path: Path, title: str) -> Iterator[Any]:
+def _frames(path: Path, title: str) -> Iterator[tuple[Any, float]]:
+    """Each with its pixels' width over their height."""
     import av
 
     with reading(path), open(path, "rb") as file, av.open(file, "r") as video:
         require(video.streams.video, "it holds no video")
         stream = video.streams.video[0]
         stream.thread_type = "AUTO"
-        yield from progress(video.decode(stream), title, stream.frames)
+        for frame in progress(video.decode(stream), title, stream.frames):
+            yield frame, float(stream.sample_aspect_ratio or 1)
 
 
 def _grey(frame: Any, side: int) -> np.ndarray:
@@ -59,16 +62,24 @@ def choose_frames(glances: Sequence[np.ndarray], sharpnesses: Sequence[float], m
     return [int(max(group, key=sharpnesses.__getitem__)) for group in groups]
 
 
+def _as_played(frame: Any, aspect: float) -> Image.Image:
+    """Upright, with square pixels. Players take HD for BT.709 if its colours are not tagged."""
+    is_hd = frame.width >= 1280 or frame.height > 576
+    image = frame.to_image(src_colorspace="ITU709") if is_hd and frame.colorspace == UNTAGGED else frame.to_image()
+    image = image.resize((round(image.width * aspect), image.height), Image.Resampling.LANCZOS)
+    return image.rotate(frame.rotation, expand=True)
+
+
 def read_video(path: Path, most: int) -> Iterator[tuple[int, Image.Image]]:
     """At most so many frames with their numbers, upright. It is decoded twice, so that they need not be held."""
     glances = []
     sharpnesses = []
-    for frame in _frames(path, "looking at frames"):
+    for frame, _ in _frames(path, "looking at frames"):
         glances.append(_grey(frame, GLANCE))
         sharpnesses.append(sharpness(_grey(frame, DETAIL)))
     require(glances, f"{path} has no frames")
     chosen = set(choose_frames(glances, sharpnesses, most))
     print(f"keeping {len(chosen)} of {len(glances)} frames", flush=True)
-    for number, frame in enumerate(_frames(path, "taking frames")):
+    for number, (frame, aspect) in enumerate(_frames(path, "taking frames")):
         if number in chosen:
-            yield number, frame.to_image().rotate(frame.rotation, expand=True)
+            yield number, _as_played(frame, aspect)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +14,7 @@ from torch import nn
 from tqdm import tqdm
 
 from common.core import ranks
-from common.core.config import plain
+from common.core.config import flatten, plain
 from common.core.errors import UserError, first_line
 from common.core.files import set_aside, write_atomically
 from common.core.ranks import (
@@ -195,14 +196,16 @@ class Wandb:
         self.teardown = wandb.teardown
         self.failed = False
         name = "/".join(run.folder.resolve().parts[-2 if run.folder.name.startswith("seed") else -1 :])
-        options: dict[str, Any] = {"id": run.id, "name": name, "dir": run.folder, "resume": "allow"}
+        options: dict[str, Any] = {"dir": run.folder, "resume": "allow"}
+        options["id"] = os.environ.get("WANDB_RUN_ID") or run.id
+        options["name"] = os.environ.get("WANDB_NAME") or name
         options["settings"] = wandb.Settings(quiet=True)
 
         def start(**mode: Any) -> None:
             with children_ignore_stop_signals():
                 wandb.setup()  # starts its helper process
             self.run = wandb.init(**options, **mode)
-            self.run.config.update(plain(run.config), allow_val_change=True)
+            self.run.config.update(flatten(plain(run.config)), allow_val_change=True)  # a sweep locks whole keys
             self.run.define_metric("*", step_metric="it")  # wandb's own step would drop rows after a resume
 
         try:

@@ -6,13 +6,15 @@ Every rank calls; only rank 0 touches files.
 import errno
 import fcntl
 import math
+import os
 import platform
 import re
 import shutil
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -29,15 +31,16 @@ from common.core.checkpoint import (
     read_torch_file,
     write_torch_file,
 )
-from common.core.config import differences, flatten, is_scored, leaves, plain
+from common.core.config import differences, flatten, is_scored, leaves, or_included, plain
 from common.core.errors import UserError, first_line, printable, require
-from common.core.files import set_aside, write_atomically, writing_atomically
+from common.core.files import file_name, set_aside, write_atomically, writing_atomically
+from common.core.history import History
 from common.core.loader import Allowance, Fault, prefetch, with_stand_ins
 from common.core.ranks import on_first_rank, rank, say, warn
+from common.data.cache import digest_of
 from common.training.provenance import (
     Contents,
-    count_changed,
-    ever_trained_on,
+    check_same_data,
     fingerprint,
     fingerprint_contents,
     fingerprint_held_out,
@@ -52,6 +55,8 @@ def run_folder(config_path: Path, outdir: Path | None, seed: int | None, needs_r
     """`needs_run` is for a job that only reads the run's checkpoint. It may then be the one beside a config.yaml."""
     folder = outdir or _default_folder(config_path, seed)
     folder = folder if seed is None else folder / f"seed{seed}"
+    if "WANDB_SWEEP_ID" in os.environ and not needs_run:  # an agent starts every trial with the same command
+        return folder / file_name(os.environ.get("WANDB_RUN_ID", ""))
     home = config_path.parent
     has_run_beside = config_path.name == "config.yaml" and (home / "model.pt").exists()
     if outdir or seed is not None or not has_run_beside or home.resolve() == folder.resolve():
@@ -102,21 +107,23 @@ def latest_checkpoint(folder: Path) -> dict[str, Any] | None:
     return as_checkpoint(checkpoint, path)
 
 
-def check_same_run(checkpoint: dict[str, Any], folder: Path, script: str, config: Any, files: torch.Tensor) -> None:
+def check_same_run(checkpoint: dict[str, Any], folder: Path, script: str, config: Any) -> None:
     owner = checkpoint["script"]
     require(owner == script, f"{folder} holds a run of {owner}, not {script}; {ELSEWHERE}")
-    changed = list(differences(checkpoint["config"], config, ("data.", "model.")).values())
+    changed = list(differences(checkpoint["config"], config, ("seed", "data.", "model.")).values())
     require(not changed, f"{folder} holds another run: {'; '.join(changed[:3])}; {ELSEWHERE}")
-    for text in differences(checkpoint["config"], config, ("seed", "training.batch_size")).values():
-        warn(f"resuming {folder} at another place in the data's order: {text}")
-    before = len(checkpoint["data_files"])
-    kept = int(torch.isin(checkpoint["data_files"], files).sum())
-    require(
-        2 * kept >= before,  # deleting a damaged file must not cost the run
-        f"{folder} was trained on another data set: {kept} of its {before} files are in this one; {ELSEWHERE}",
-    )
-    if kept != before or kept != len(files):
-        warn(f"the training data has changed: {len(files) - kept} files added, {before - kept} removed; resuming")
+
+
+def _origin(path: Path) -> list[str]:
+    """What a file of weights is known by: its place, as it may be trained on, and its bytes, as it may move."""
+    path = or_included(path)
+    return [str(path.resolve()), *([digest_of(path.read_bytes())] if path.is_file() else [])]
+
+
+def _origin_in(command: list[str]) -> list[str]:
+    """For checkpoints that hold only their command."""
+    words = [part for word in command for part in word.split("=", 1)]
+    return [part for flag, value in pairwise(words) if flag == "--checkpoint" for part in _origin(Path(value))]
 
 
 # ---- Checkpoints -----------------------------------------------------------------------------------------------------
@@ -124,6 +131,10 @@ def check_same_run(checkpoint: dict[str, Any], folder: Path, script: str, config
 HEADER = b"# The resolved config of this run. It can be passed back as CONFIG.\n"
 BEST = "model_best.pt"
 IDEALS = {"1nna": 0.5}  # scores that are best at a value, and not at an extreme
+CHORES = re.compile(  # keys that change no weight
+    r"training\.(max_it|num_workers|micro_batch_size|compile|max_bad_records|\w+_every|keep_backups|speed_test_steps"
+    r"|vgg|picture_size|distances|eval_draws|\w+_selection_\w+)"
+)
 MAX_SKIPPED_IN_A_ROW = 25  # a loss scaler may need a dozen steps to find its scale
 
 
@@ -156,8 +167,8 @@ def _read_best(path: Path, config: Any) -> Best:
 class Run:
     """Claims `folder`, and restores `parts` (the model, the optimizer, ...) if a run has begun there.
 
-    `data_files` describes the training files, one string each, so that a resume can tell other data.
-    Where those strings leave room for doubt, `data_contents` says what the items hold.
+    `history` must have recorded the splits. `data_files` describes the training files, one string each, so that a
+    resume can tell other data. Where those strings leave room for doubt, `data_contents` says what the items hold.
     `also_save` gives more entries for each checkpoint, which a resume does not need.
     """
 
@@ -166,6 +177,7 @@ class Run:
         folder: Path,
         script: str,
         config: Any,
+        history: History,
         data_files: list[str],
         also_save: Callable[[], dict[str, Any]] = dict,
         data_contents: Contents | None = None,
@@ -177,12 +189,12 @@ class Run:
         self.parts = parts
         self.also_save = also_save
         also_save()  # a fault in it should show now, and not when there is work to lose
-        self.data_files = fingerprint(data_files)
+        self.history = history
+        self.data_files = data_files
         self.data_contents = data_contents or {}
         stored = read_on_first_rank(self._claim)
         self.best = on_first_rank(lambda: _read_best(folder / BEST, config))
         self._scoring: dict[str, Any] = {}
-        self.provenance = {key: value for key, value in stored.items() if key.startswith("data_")}
         self.resumed = bool(stored)
         self.config_before: dict[str, Any] = stored.get("config", plain(config))
         self.it: int = stored.get("it", 0)
@@ -190,9 +202,9 @@ class Run:
         self.skipped: int = stored.get("skipped", 0)
         self.skipped_in_a_row: int = stored.get("skipped_in_a_row", 0)
         self.skipped_records: int = stored.get("skipped_records", 0)
-        self.id: str = stored.get("run_id", uuid.uuid4().hex[:12])
+        self.id: str = stored.get("run_id") or os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
         self.backups: list[int] = stored.get("backups", [])
-        self.trained_on: torch.Tensor = ever_trained_on(stored) if stored else self.data_files
+        self.origin: list[str] = stored.get("origin", _origin_in(stored.get("command", [])))
         self._saved_it = stored.get("it")
         self.metric = config.training.model_selection_metric
         self.mode = config.training.model_selection_mode
@@ -214,6 +226,34 @@ class Run:
         say(f"resuming {self.folder} at it {self.it}, from its model.pt and no other checkpoint")
         for text in differences(stored["config"], self.config, ("training.",)).values():
             say(f"a setting changes: {printable(text)}")
+
+    def starts_from(self, checkpoint: Path | None) -> bool:
+        """Whether the job must load these weights. A run that has begun may only be given those that it began with."""
+        if checkpoint is None:
+            return False
+        origin = on_first_rank(partial(_origin, checkpoint))
+        if not self.resumed:
+            self.origin = origin
+        problem = f"{self.folder} holds a run that did not start from --checkpoint {checkpoint}"
+        require(set(origin) & set(self.origin), f"{problem}; leave that out to resume it, or {ELSEWHERE}")
+        return not self.resumed
+
+    def last_step(self, exit_after: int | None) -> int:
+        """Where this job ends. If it has nothing to train, other settings for training would be a false label."""
+        end = max(self.it, self.config.training.max_it if exit_after is None else exit_after)
+        if end == self.it:
+            self._refuse(differences(self.config_before, self.config, ("training.",)))
+        return end
+
+    def check_finished(self) -> None:
+        """For a job that has nothing to do."""
+        self._refuse(differences(self.config_before, self.config, ("data.", "model."), with_free=True))
+        self.check_last_steps()
+
+    def _refuse(self, changes: dict[str, str]) -> None:
+        named = "; ".join(text for key, text in changes.items() if not CHORES.fullmatch(key))
+        advice = f"raise training.max_it to go on so, or {ELSEWHERE}"
+        require(not named, f"{self.folder} has finished with other settings: {named}; {advice}")
 
     def count_step(self, seconds: float, skipped: bool) -> None:
         self.it += 1
@@ -238,12 +278,13 @@ class Run:
         self._lock = lock(self.folder)
         stored = latest_checkpoint(self.folder) or {}
         if stored:
-            check_same_run(stored, self.folder, self.script, self.config, self.data_files)
-        changed, compared = count_changed(stored, self.data_contents)
-        problem = f"{changed} of {compared} items with the same names have other pixels, textures, prompts or cameras"
-        require(2 * changed <= compared, f"{self.folder} was trained on another data set: {problem}; {ELSEWHERE}")
-        if changed:
-            warn(f"the training data has changed: {problem}; resuming")
+            check_same_run(stored, self.folder, self.script, self.config)
+            try:
+                changes = check_same_data(stored, self.data_files, self.data_contents, self.history.recognised)
+            except UserError as error:
+                raise UserError(f"{self.folder} was trained on another data set: {error}; {ELSEWHERE}") from error
+            if changes:
+                warn(f"the training data has changed: {changes}; resuming")
         for leftover in (*self.folder.glob(".model*.partial"), *self.folder.glob("vis/.*.partial")):
             leftover.unlink()
         return stored
@@ -257,6 +298,11 @@ class Run:
             say(f"{path} is kept as {set_aside(path, 'original').name}")
         write_atomically(path, now)
 
+    @cached_property
+    def _about_data(self) -> dict[str, Any]:
+        hashes = {"data_files": fingerprint(self.data_files), "data_contents": fingerprint_contents(self.data_contents)}
+        return hashes | self.history.state()
+
     def _checkpoint(self, **extra: Any) -> dict[str, Any]:
         states = {name: part.state_dict() for name, part in self.parts.items()}
         for name, weight in states["model"].items():
@@ -265,10 +311,8 @@ class Run:
         progress = {"it": self.it, "t": self.t, "run_id": self.id, "backups": self.backups}
         skips = {key: getattr(self, key) for key in ("skipped", "skipped_in_a_row", "skipped_records")}
         versions = {"python": platform.python_version(), "torch": str(torch.__version__), "numpy": np.__version__}
-        origin = {"command": sys.argv, "versions": versions}
-        data = {"data_files": self.data_files, "data_contents": fingerprint_contents(self.data_contents)}
-        data["data_earlier"] = self.trained_on[~torch.isin(self.trained_on, self.data_files)]
-        return about | progress | skips | origin | data | states | self.also_save() | extra
+        origin = {"command": sys.argv, "versions": versions, "origin": self.origin}
+        return about | progress | skips | origin | self._about_data | states | self.also_save() | extra
 
     def save(self, backup: bool = False, final: bool = False) -> None:
         """Write model.pt, unless it is up to date, and with `backup` also model_<it>.pt.

@@ -10,16 +10,16 @@ from PIL import Image
 
 from common.core.errors import UserError
 from common.core.files import write_atomically
+from common.core.history import History
 from common.core.loader import Allowance
-from common.data.capture_sets import Captures, find_captures
+from common.data.capture_sets import Reading, find_captures
 from common.data.posed_capture import FADE_FRAMES, PosedCapture
 from common.formats.posed_photos import read_capture
 from common.geometry import camera_paths
 from common.geometry.cameras import invert, look_at
 from common.geometry.warping import View, as_pinhole
-from common.training.provenance import fingerprint
 from tests.capture_files import write_colmap, write_llff
-from tests.wall_captures import CARD, WALL, photograph, rotation, video_shots, wall_cameras, write_capture
+from tests.wall_captures import CARD, WALL, captures_in, photograph, rotation, video_shots, wall_cameras, write_capture
 
 
 @pytest.fixture(scope="module")
@@ -27,8 +27,12 @@ def wall(tmp_path_factory):
     return write_capture(tmp_path_factory.mktemp("captures") / "wall", wall_cameras(size=(96, 128)))
 
 
-def names(path, split, **options):
-    return [folder.name for folder in find_captures(str(path), split, **options)[0]]
+def opened(path, split, take_all=False):
+    return find_captures(str(path), Reading(512, 8), History(), split if take_all else None)[split]
+
+
+def names(path, split, take_all=False):
+    return [folder.name for folder in opened(path, split, take_all).folders]
 
 
 def test_each_layout_is_recognised(tmp_path):
@@ -37,7 +41,7 @@ def test_each_layout_is_recognised(tmp_path):
     assert [names(tmp_path / "sets", split) for split in ("train", "val", "test")] == [["a", "b"], ["c"], []]
     assert names(tmp_path / "sets", "val", take_all=True) == ["c"]
     assert names(tmp_path / "sets/train", "val", take_all=True) == ["a", "b"]
-    assert find_captures(str(tmp_path / "sets/val/c"), "test") == ([tmp_path / "sets/val/c"], True)
+    assert opened(tmp_path / "sets/val/c", "test").is_one_capture
     with pytest.raises(UserError, match="is not a folder"):
         names(tmp_path / "absent", "train")
 
@@ -66,7 +70,7 @@ def test_splits_of_one_capture_each_and_photos_beside_their_model(tmp_path):
     for photo in loose.glob("images/*"):
         photo.rename(loose / photo.name)
     (loose / "images").rmdir()
-    assert find_captures(str(loose), "val") == ([loose], True)
+    assert opened(loose, "val").is_one_capture
 
 
 def test_a_full_disk_is_not_blamed_on_the_capture(tmp_path):
@@ -81,23 +85,33 @@ def test_start_up_decodes_nothing_and_names_what_cannot_be_used(tmp_path, wall, 
     cut = shutil.copytree(wall, tmp_path / "cut")
     for photo in cut.glob("images/*"):  # a whole header, but no pixels
         photo.write_bytes(photo.read_bytes()[:100])
-    Captures([cut, broken], 512, 8).check_some(Allowance(9))
+    captures_in([cut, broken]).check_some(Allowance(9))
     (warning,) = capsys.readouterr().err.splitlines()
     assert f"skipping {broken}" in warning
     with pytest.raises(UserError, match="none of the 2 captures"):
-        Captures([broken, tmp_path], 512, 8, is_training=True).check_some(Allowance(9))
+        captures_in([broken, tmp_path], "train").check_some(Allowance(9))
 
 
-def test_a_renamed_copy_is_known_to_have_been_trained_on(tmp_path, wall, capsys):
-    trained_on = fingerprint(Captures([wall], 512, 0).files)
-    folders = [shutil.copytree(wall, tmp_path / "copy"), write_capture(tmp_path / "wall", seed=1)]
-    Captures(folders, 512, 8).warn_of_trained(trained_on, None)
-    assert capsys.readouterr().err.endswith("1 of the captures, so scores flatter: copy\n")
+def test_a_stray_camera_is_named_and_in_no_split(tmp_path, capsys):
+    cameras = wall_cameras(10, (24, 32))
+    for number in (3, 8):
+        cameras[number].camera_to_world[:, 3] = 40
+    capture = captures_in([write_capture(tmp_path / "wall", cameras)]).open(0)
+    assert capture.pool.tolist() == [1, 2, 4, 5, 6, 7, 9] and capture.held_out.tolist() == [0]
+    assert len(capture.with_all_photos().pool) == 8 and "images/03.png, images/08.png" in capsys.readouterr().err
+
+
+def test_blank_frames_are_not_taken_for_one_photo(tmp_path):
+    folder = write_capture(tmp_path / "wall")
+    for name in ("00", "01"):
+        Image.new("RGB", (64, 48)).save(folder / f"images/{name}.png")
+    shutil.copy(folder / "images/02.png", folder / "images/03.png")
+    assert len({item.marks for item in PosedCapture.read(folder).items()}) == 8
 
 
 def test_decoded_photos_are_kept_within_a_limit_and_a_set_can_go_to_a_worker(wall, monkeypatch):
     monkeypatch.setattr("common.data.posed_capture.CACHED_BYTES", 3 * 96 * 128 * 4)
-    captures = Captures([wall], 512, 0)
+    captures = captures_in([wall])
     first, *_, last = (captures.open(0).view(number) for number in range(4))
     assert captures.open(0).view(3) is last and captures.open(0).view(0) is not first
     assert np.array_equal(pickle.loads(pickle.dumps(captures)).open(0).view(0).image, first.image)
@@ -173,7 +187,7 @@ def test_wrong_poses_get_a_warning(tmp_path, capsys, fault):
         "inverted": lambda pose: np.linalg.inv(np.r_[pose, [[0, 0, 0, 1]]])[:3],
     }
     folder = write_capture(tmp_path / "wall", wall_cameras(size=(96, 128)), move=moves[fault])
-    Captures([folder], 512, 8).check_poses(0)
+    captures_in([folder]).check_poses(0)
     assert ("its poses may be wrong" in capsys.readouterr().err) == bool(fault)
 
 

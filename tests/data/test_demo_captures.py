@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from common.data import demo_captures as demo
-from common.data.capture_sets import DemoCaptures
+from common.data.capture_sets import Reading, demo_captures
 from common.geometry.cameras import Camera
 
 CAMERA = Camera(np.eye(4)[:3], (48, 64), np.array([60.0, 60, 32, 24]))
@@ -34,5 +34,5 @@ def test_a_capture_depends_on_its_name_alone():
 
 @pytest.mark.slow
 def test_most_captures_agree_with_their_poses_in_a_loader_worker_too():
-    captures = pickle.loads(pickle.dumps(DemoCaptures("val", 0, 192, 0)))
+    captures = pickle.loads(pickle.dumps(demo_captures(0, Reading(192, 0))["val"]))
     assert sum(captures.open(index).photos_agree() for index in range(8)) >= 5

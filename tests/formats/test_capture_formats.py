@@ -7,8 +7,9 @@ import pycolmap
 import pytest
 from PIL import Image
 
+import train_nerf
 from common.core.errors import UserError
-from common.formats.posed_photos import read_capture, split_photos
+from common.formats.posed_photos import read_capture
 from tests.capture_files import (
     FOCAL,
     HEIGHT,
@@ -43,10 +44,8 @@ def each_frame(change):
 
 
 def names(root):
-    return {
-        split: [int(photo.name[-6:-4]) for photo in photos]
-        for split, photos in split_photos(read_capture(root)).items()
-    }
+    splits = train_nerf.open_photos(train_nerf.DataConfig(path=str(root))).items
+    return {split: [int(item.name[-6:-4]) for item in items] for split, items in splits.items()}
 
 
 @pytest.mark.parametrize("write", [write_transforms, write_colmap, write_llff])
@@ -337,11 +336,6 @@ def test_an_undistorted_colmap_model_reads_the_photos_beside_it(tmp_path):
     assert_dots_point_at_mark(load(tmp_path, colmap_path="dense/sparse"))
 
 
-def test_a_split_reconstruction_is_pointed_out(tmp_path, capsys):
-    assert len(load(write_colmap(write_colmap(tmp_path, views=3), place="sparse/1"))) == 3
-    assert "data.colmap_path" in capsys.readouterr().err
-
-
 def test_a_path_that_leaves_the_folder_is_followed_first(tmp_path):
     write_transforms(tmp_path / "other")
     edit = each_frame(lambda f: {"file_path": "../other/" + f["file_path"]})
@@ -392,3 +386,10 @@ def test_photos_too_large_for_memory_are_refused_at_once(tmp_path):
     ]
     with pytest.raises(UserError, match=r"27000.0 GB.*data.downscale"):
         opened(photos)
+
+
+def test_of_colmaps_numbered_models_the_largest_is_read(tmp_path):
+    for place, views in (("sparse/0", 3), ("sparse/1", 9), ("sparse/2", 4)):
+        write_colmap(tmp_path, views, place)
+    assert len(read_capture(tmp_path).photos) == 9
+    assert len(read_capture(tmp_path, colmap_path="sparse/0").photos) == 3

@@ -1,9 +1,13 @@
+from fractions import Fraction
+
 import av
 import numpy as np
 import pytest
+import torch
 from scipy import ndimage
 
 from common.core.errors import UserError
+from common.evaluation.videos import save_video
 from common.formats.video import read_video, shift_between
 
 WALL = ndimage.gaussian_filter(np.random.default_rng(0).normal(size=(96, 400, 3)), (4, 4, 0))
@@ -50,3 +54,30 @@ def test_a_file_that_is_no_video_is_named(tmp_path):
     (tmp_path / "cut.mp4").write_bytes(write_video(tmp_path / "whole.mp4", [WALL]).read_bytes()[:300])
     with pytest.raises(UserError, match=r"cut\.mp4"):
         list(read_video(tmp_path / "cut.mp4", most=5))
+
+
+GREEN = 40, 200, 40
+GREEN_709 = 149, 74, 64  # as Y, Cb and Cr
+
+
+def test_our_videos_are_bt709_and_say_so(tmp_path):
+    save_video(tmp_path / "a.mp4", [torch.tensor(GREEN).byte().expand(16, 16, 3)], (16, 16))
+    with av.open(tmp_path / "a.mp4") as video:
+        frame = next(video.decode(video=0))
+    assert frame.colorspace == 1 and [bytes(plane)[0] for plane in frame.planes] == pytest.approx(GREEN_709, abs=1.5)
+    ((_, image),) = read_video(tmp_path / "a.mp4", 1)
+    assert image.getpixel((8, 8)) == pytest.approx(GREEN, abs=3)
+
+
+def test_untagged_hd_is_bt709_and_pixels_are_made_square(tmp_path):
+    with av.open(tmp_path / "hd.mp4", "w") as video:
+        stream = video.add_stream("libx264", rate=30)
+        stream.height, stream.width = 1080, 1440
+        stream.codec_context.sample_aspect_ratio = Fraction(4, 3)
+        frame = av.VideoFrame(1440, 1080, "yuv420p")
+        for plane, level in zip(frame.planes, GREEN_709, strict=True):
+            plane.update(bytes([level]) * plane.buffer_size)
+        video.mux(stream.encode(frame))
+        video.mux(stream.encode())
+    ((_, image),) = read_video(tmp_path / "hd.mp4", 1)
+    assert image.size == (1920, 1080) and image.getpixel((99, 99)) == pytest.approx(GREEN, abs=3)

@@ -5,10 +5,9 @@ import torch.nn.functional as F
 import trimesh
 from fast_simplification import simplify
 
-from common.core.errors import UserError
 from common.data import demo_shapes
 from common.data.fitting import fit_mesh, place_cubes, sample_nodes
-from common.evaluation.meshing import SPECK, decimated, export_glb, write_meshes
+from common.evaluation.meshing import SPECK, decimated, export_glb
 from common.evaluation.shape_pictures import EYE, cast_rays, render_primitives
 from common.formats.meshes import read_mesh
 from common.formats.primx import encode_primitives, read_primitives
@@ -85,9 +84,9 @@ def test_the_export_is_the_source_again_with_vertex_colours(sphere, tmp_path):
     (mesh,) = trimesh.load_scene(tmp_path / "a.glb").geometry.values()
     directions = (mesh.vertices - CENTRE) / RADIUS
     np.testing.assert_allclose(np.linalg.norm(directions, axis=1), 1, atol=0.005)
-    np.testing.assert_allclose(mesh.visual.vertex_colors[:, :3] / 255, ((directions + 1) / 2) ** 2.2, atol=0.03)
+    np.testing.assert_allclose(mesh.visual.vertex_attributes["color"], ((directions + 1) / 2) ** 2.2, atol=0.03)
     assert mesh.is_watertight and mesh.volume == pytest.approx(4 / 3 * np.pi * RADIUS**3, rel=0.02)
-    assert b"material" not in (tmp_path / "a.glb").read_bytes()
+    assert b'"metallicFactor":0' in (tmp_path / "a.glb").read_bytes()
     assert not export_glb(tmp_path / "b.glb", sphere[0]._replace(values=-sphere[0].values.abs()), resolution=16)
 
 
@@ -109,19 +108,6 @@ def test_a_small_budget_is_reached_where_a_gentle_pass_stalls():
     ring = trimesh.creation.torus(30, 10)
     assert len(simplify(ring.vertices, ring.faces, target_count=100, agg=5)[1]) > 100
     assert len(decimated(ring.vertices, ring.faces, 100)[1]) == 100
-
-
-def test_earlier_samples_go_only_when_all_new_ones_are_made(sphere, tmp_path):
-    def failing():
-        yield sphere[0]
-        raise UserError("too few faces")
-
-    (tmp_path / "sample_0007.glb").write_text("earlier")
-    with pytest.raises(UserError):
-        write_meshes(tmp_path, failing(), grid=16)
-    assert [file.name for file in tmp_path.iterdir()] == ["sample_0007.glb"]
-    write_meshes(tmp_path, [sphere[0]], grid=16)
-    assert [file.name for file in tmp_path.iterdir()] == ["sample_0000.glb"]
 
 
 def test_a_speck_is_dropped_and_a_small_part_stays():

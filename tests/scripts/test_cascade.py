@@ -142,10 +142,10 @@ def test_the_poses_unit_and_frame_change_no_score(wall, model, source, scale):
 def test_a_held_out_photo_never_reaches_the_model(tmp_path, wall, model):
     def everything_seen(folder):
         config = settings(folder)
-        capture = cascade.open_captures(config.data, "val").open(0)
+        capture = cascade.open_captures(config.data)["val"].open(0)
         views = [cascade.predict_photo(model, capture, number, config)[0] for number in (0, 8)]
         frames = [cascade.render_shot(model, capture, shot) for shot in video_shots(capture, 3)]
-        return views, frames, cascade.make_batch(cascade.open_captures(config.data, "train"), config, range(40), 0)
+        return views, frames, cascade.make_batch(cascade.open_captures(config.data)["train"], config, range(40), 0)
 
     spoilt = shutil.copytree(wall, tmp_path / "wall")
     for name in ("00.png", "08.png"):  # a whole header, but no pixels: decoding one would fail
@@ -156,10 +156,10 @@ def test_a_held_out_photo_never_reaches_the_model(tmp_path, wall, model):
 def test_a_damaged_photo_costs_only_the_views_that_need_it(tmp_path, wall, model, capsys):
     config = settings(shutil.copytree(wall, tmp_path / "wall"))
     (tmp_path / "wall/images/08.png").write_bytes((wall / "images/08.png").read_bytes()[:200])
-    scores = cascade.evaluate(model, cascade.open_captures(config.data, "val"), config, max_eval=None)
-    assert scores == cascade.evaluate(model, cascade.open_captures(settings(wall).data, "val"), config, max_eval=1)
+    scores = cascade.evaluate(model, cascade.open_captures(config.data)["val"], config, max_eval=None)
+    assert scores == cascade.evaluate(model, cascade.open_captures(settings(wall).data)["val"], config, max_eval=1)
     config.data.hold_out_every = 0
-    make_batch = partial(cascade.make_batch, cascade.open_captures(config.data, "train"), config, range(20))
+    make_batch = partial(cascade.make_batch, cascade.open_captures(config.data)["train"], config, range(20))
     batch, faults = with_stand_ins(make_batch, 0)
     assert len(batch.truth) == 20 and faults and all("08.png" in fault.cause for fault in faults)
     assert capsys.readouterr().err.count("08.png") == 1
@@ -190,7 +190,7 @@ def test_psnr_nearest_is_that_of_the_nearest_photo(wall, model):
 @pytest.mark.slow
 def test_a_step_neither_stalls_a_gpu_nor_breaks_the_graph(wall, model):
     config = settings(wall)
-    batch = cascade.make_batch(cascade.open_captures(config.data, "train"), config, range(2), 0)
+    batch = cascade.make_batch(cascade.open_captures(config.data)["train"], config, range(2), 0)
     assert stalls(cascade, config, model, batch) == []
     torch.compiler.reset()
     torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(batch), model(batch))
@@ -199,7 +199,7 @@ def test_a_step_neither_stalls_a_gpu_nor_breaks_the_graph(wall, model):
 def test_it_learns_and_every_weight_takes_part(wall):
     config = settings(wall, "data.occluders=0")
     model = cascade.Cascade(config.model.args)
-    batch = cascade.make_batch(cascade.open_captures(config.data, "train"), config, range(4), 0)
+    batch = cascade.make_batch(cascade.open_captures(config.data)["train"], config, range(4), 0)
     optimizer, errors = torch.optim.Adam(model.parameters(), 3e-3), []
     for _ in range(25):
         losses = cascade.compute_loss(model(batch), batch, config.training)
@@ -260,7 +260,7 @@ def test_two_ranks_score_as_one_and_film_every_capture(trained, tmp_path):
 def test_a_card_gets_each_photo_without_its_border(wall, model, tmp_path, vgg):
     card = Scorecard(load_lpips(vgg, torch.device("cpu")), pictures_in=tmp_path)
     config = settings(wall, "data.eval_border=0.1")
-    means = cascade.evaluate(model, cascade.open_captures(config.data, "val"), config, None, card=card)
+    means = cascade.evaluate(model, cascade.open_captures(config.data)["val"], config, None, card=card)
     assert [(row["scene"], row["view"][-6:]) for row in card.rows.values()] == [("wall", "00.png"), ("wall", "08.png")]
     assert means["lpips"] == pytest.approx(np.mean([row["lpips"] for row in card.rows.values()]))
     predicted, *_ = cascade.predict_photo(model, PosedCapture.read(wall, hold_out_every=8), 0, config)
@@ -271,7 +271,7 @@ def test_a_card_gets_each_photo_without_its_border(wall, model, tmp_path, vgg):
 
 def test_the_perceptual_term_is_the_crops_lpips(wall, model, vgg):
     config = settings(wall, "training.perceptual_weight=0.5", f"training.vgg={vgg}")
-    crops = cascade.make_batch(cascade.open_captures(config.data, "train"), config, range(2), 0)
+    crops = cascade.make_batch(cascade.open_captures(config.data)["train"], config, range(2), 0)
     rendering = model(crops)
     losses = cascade.compute_loss(rendering, crops, config.training)
     lpips = load_lpips(vgg, torch.device("cpu"))(rendering.image.movedim(1, -1), crops.truth[..., :3] / 255).mean()

@@ -10,7 +10,7 @@ import trimesh
 from PIL import Image
 
 import train_cascade as cascade
-from common.core.config import load_config, plain
+from common.core.config import load_config
 from common.data.posed_capture import PosedCapture
 from tests.jobs import ROOT, Job
 from tests.wall_captures import CARD, WALL, wall_cameras, write_capture
@@ -33,7 +33,7 @@ def test_the_file_is_small_and_comes_from_its_config():
     stored = torch.load(path, weights_only=True)
     recipe = load_config(cascade.Config, ROOT / "configs/cascade_weights.yaml", [])
     assert path.stat().st_size < 4e6 and set(stored) == {"format_version", "script", "it", "t", "config", "model"}
-    assert plain(cascade.convert(cascade.Config, stored["config"], "")) == plain(recipe)
+    assert cascade.convert(cascade.Config, stored["config"]) == recipe
     assert stored["it"] == recipe.training.max_it and recipe.data.dataset == "demo"
 
 

@@ -138,7 +138,7 @@ def test_renaming_a_layer_leaves_the_optimizer_alone(tmp_path, imported, name, o
 def vae_checkpoint(script, path):
     config = config_of(script, "vae")
     model = script.VAE(config)
-    about = {"format_version": FORMAT_VERSION, "script": script.__name__, "config": plain(config)}
+    about = {"format_version": FORMAT_VERSION, "script": script.__name__, "config": plain(config), "it": 1}
     torch.save(about | {"model": model.state_dict()} | script.probe(model, config.data.incl_srt), path)
     return path
 

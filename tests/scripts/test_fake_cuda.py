@@ -133,7 +133,7 @@ def test_tokens_reach_attention_in_half_precision_and_geometry_stays_whole(model
 
 def test_the_cascade(tmp_path):
     config = test_cascade.settings(write_capture(tmp_path / "wall", wall_cameras()))
-    batch = train_cascade.make_batch(train_cascade.open_captures(config.data, "train"), config, range(2), 0)
+    batch = train_cascade.make_batch(train_cascade.open_captures(config.data)["train"], config, range(2), 0)
     operators = loss_of(train_cascade, config, train_cascade.Cascade(config.model.args), batch)
     assert operators.dtypes("convolution") == {torch.bfloat16}
     assert operators.dtypes("grid_sampler") == {torch.float32}

@@ -17,13 +17,15 @@ from common.core.config import load_config
 from common.core.errors import UserError
 from common.core.loader import random_for
 from common.data.demo_scenes import _hit, demo_capture, make_world
+from common.data.posed_capture import PosedCapture
 from common.evaluation import videos
-from common.formats.transforms_json import out_of_viewer, read_path
+from common.formats.capture import Capture
+from common.formats.transforms_json import read_path
 from common.geometry.camera_paths import video_path
-from common.geometry.cameras import invert, look_at
+from common.geometry.cameras import invert, look_at, poses_of
 from common.geometry.surfaces import srgb_to_linear
 from tests.benchmarks.nerf_mesh import distances_to_truth
-from tests.capture_files import all_rays, opened
+from tests.capture_files import all_rays
 from tests.jobs import FIXTURES, ROOT, Job
 from tests.scripts.test_nerf_model import tiny
 
@@ -101,43 +103,47 @@ def test_depth_in_a_uniform_fog_is_where_half_the_light_is_spent():
     np.testing.assert_allclose(depth[depth > 0], expected[depth > 0], atol=0.04)
 
 
-def test_silhouettes_are_suggested_and_need_a_mask_each(scene, tmp_path, capsys):
-    def open_photos(path, *words):
-        nerf.open_photos(load_config(nerf.Config, ROOT / "configs/nerf_cpu.yaml", words, str(path)).data, "val")
-        return capsys.readouterr().err
+def test_silhouettes_are_recognised_and_what_is_unclear_is_asked(scene, tmp_path):
+    def kind(path, *words):
+        data = load_config(nerf.Config, ROOT / "configs/nerf_cpu.yaml", words, str(path)).data
+        (is_silhouette,) = {photo.mask_is_silhouette for photo in nerf.open_photos(data).capture.photos}
+        return data.masks, is_silhouette
 
-    assert "add data.masks=silhouette" in open_photos(scene)
-    assert "silhouette" not in open_photos(scene, "data.masks=silhouette")
+    assert kind(scene) == ("silhouette", True) and kind(scene, "data.masks=ignore") == ("ignore", False)
     copy = shutil.copytree(scene, tmp_path / "copy")
+    (copy / "masks/0003.png").unlink()
+    with pytest.raises(UserError, match=r"choose data\.masks=silhouette or"):
+        kind(copy)
+    with pytest.raises(UserError, match=r"1 photos have no mask, such as images/0003\.png"):
+        kind(copy, "data.masks=silhouette")
     for mask in copy.glob("masks/*"):
         Image.fromarray(~np.asarray(Image.open(mask))).save(mask)
-    assert "silhouette" not in open_photos(copy)  # as masks of passers-by are
-    (copy / "masks/0003.png").unlink()
-    with pytest.raises(UserError, match=r"1 photos have no mask, such as images/0003\.png"):
-        open_photos(copy, "data.masks=silhouette")
+    assert kind(copy) == ("ignore", False)  # as masks of passers-by are
 
 
 @pytest.mark.slow
 def test_a_run_that_ends_in_fog_says_so(scene, tmp_path):
     bare = shutil.copytree(scene, tmp_path / "bare", ignore=shutil.ignore_patterns("masks"))
     warnings = Job("nerf", tmp_path / "run").run(bare, "data.format=auto").stderr
-    assert "above the mean colour" in warnings and "data.masks=silhouette" in warnings
+    assert "above the mean colour" in warnings
 
 
 def test_the_checkpoint_alone_gives_a_held_out_view_again_and_a_mesh(trained, tmp_path):
     path = tmp_path / "camera_path.json"
     path.write_text(nerfstudio_path([demo_capture(33, SIDE).photos[8].camera.camera_to_world] * 3))
     job = Job("nerf", tmp_path / "run")
-    job.run(*SHORT, "--checkpoint", trained.folder / "model.pt", "--path", path, "--export")
+    job.run(*SHORT, "--checkpoint", trained.folder / "model.pt", "--path", path, "--export", "data.path_frame=capture")
 
     frames = frames_of(job.folder / "render/camera_path_3_frames_32x32.mp4")
     same, other = (np.asarray(Image.open(trained.folder / f"render/{name}.png")) for name in ("001_0008", "000_0000"))
     assert len(frames) == 3 and np.abs(frames - same).mean() < 0.2 * np.abs(frames - other).mean()
 
-    mesh = trimesh.load(job.folder / "export/mesh.glb", force="mesh", process=False)
+    (mesh,) = trimesh.load(job.folder / "export/mesh.glb", process=False).geometry.values()
     cloud = trimesh.load(job.folder / "export/points.ply", process=False)
     np.testing.assert_allclose(mesh.vertices, cloud.vertices, atol=1e-5)
-    np.testing.assert_allclose(mesh.visual.vertex_colors / 255, srgb_to_linear(cloud.colors / 255), atol=0.01)
+    colours = mesh.visual.vertex_attributes["color"]
+    np.testing.assert_allclose(colours, srgb_to_linear(cloud.colors[:, :3] / 255), atol=0.01)
+    assert mesh.visual.material.metallicFactor == 0
     assert np.median(distances_to_truth(mesh.vertices)) < 0.26
 
 
@@ -176,26 +182,29 @@ def test_a_faulty_path_is_named(tmp_path, change, message):
         read_path(tmp_path / "path.json", (8, 8))
 
 
-def test_a_path_from_the_viewers_frame_is_noticed_and_undone(tmp_path, capsys):
-    views = opened(demo_capture(9, 4).photos)
+@pytest.mark.parametrize("orientation", ["up", "none"])
+def test_nerfstudios_path_is_read_in_its_viewers_frame(scene, tmp_path, orientation):
+    root = shutil.copytree(scene, tmp_path / "scene")
+    top = json.loads((root / "transforms.json").read_text()) | {"orientation_override": orientation}
+    (root / "transforms.json").write_text(json.dumps(top))
+    views = PosedCapture.read(root)
     up = -views.poses[:, :, 1].mean(0)
     axis = np.cross(up, [0, 0, 1])
     turn = Rotation.from_rotvec(axis / np.linalg.norm(axis) * np.arctan2(np.linalg.norm(axis), up[2])).as_matrix()
-    seen = turn @ views.poses
+    seen = turn @ views.poses if orientation == "up" else views.poses.copy()
     seen[:, :, 3] -= seen[:, :, 3].mean(0)
     seen[:, :, 3] /= np.abs(seen[:, :, 3]).max()
-    np.testing.assert_allclose(out_of_viewer(seen, views.poses), views.poses, atol=1e-9)
-    for poses, warns in ((seen, True), (views.poses, False)):
-        (tmp_path / "path.json").write_text(nerfstudio_path(poses))
-        videos.video_from_file(tmp_path / "path.json", views.cameras, None, is_in_viewer=False)
-        assert ("data.path_frame=viewer" in capsys.readouterr().err) == warns
+    (tmp_path / "path.json").write_text(nerfstudio_path(seen))
+    for file in (tmp_path / "path.json", root / "transforms.json"):
+        video = videos.video_from_file(file, views.cameras, views.orientation, None, "auto")
+        np.testing.assert_allclose(poses_of(video.cameras), views.poses, atol=1e-9)
 
 
 def test_a_path_that_states_no_size_has_that_of_the_stored_photos(tmp_path):
     frames = [{"transform_matrix": np.eye(4).tolist()}]
     (tmp_path / "path.json").write_text(json.dumps({"fl_x": 40, "cx": 16, "cy": 16, "frames": frames}))
     stored = [photo.camera for photo in demo_capture(9, 32).photos]
-    (camera,) = videos.video_from_file(tmp_path / "path.json", stored, None, is_in_viewer=False).cameras
+    (camera,) = videos.video_from_file(tmp_path / "path.json", stored, "up", None, "auto").cameras
     assert [*camera.pinhole, *camera.size] == [40, 40, 16, 16, 32, 32]
 
 
@@ -203,7 +212,7 @@ def test_a_film_of_any_size_keeps_the_view_and_square_pixels(tmp_path):
     config, model, photos = tiny("ball", "data.film_frames=3", "data.film_size=[9,21]")
     video = videos.video_among(photos.cameras, 10, 3, (9, 21))
     assert video.cameras[0].pinhole == pytest.approx([1.2 * 9, 1.2 * 9, 10.5, 4.5])
-    nerf.export_video(model, nerf.Rig.of(photos, photos), config, None, tmp_path)
+    nerf.export_video(model, nerf.Rig.of(Capture(photos.photos), photos), config, None, tmp_path)
     assert frames_of(tmp_path / "film_3_frames_21x9.mp4").shape == (3, 10, 22, 3)
     with pytest.raises(UserError, match="8192 pixels"):
         videos.video_among(photos.cameras, 10, 3, (9, 100_000))

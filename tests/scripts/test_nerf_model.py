@@ -7,14 +7,15 @@ from PIL import Image
 
 import train_nerf as nerf
 from common.core.config import load_config
+from common.core.history import History
 from common.core.loader import random_for, spread_items, take
 from common.data.demo_scenes import demo_capture
+from common.data.posed_capture import PosedCapture
 from common.evaluation import metrics
-from common.formats.capture import Photo
+from common.formats.capture import Capture, Photo
 from common.geometry import cameras
 from common.geometry.camera_paths import strays
 from common.geometry.cameras import Camera
-from common.training.provenance import fingerprint, warn_of_other_data
 from tests.capture_files import moved, opened
 from tests.jobs import ROOT, Job
 
@@ -331,15 +332,6 @@ def test_an_empty_field_is_exactly_right_on_clear_photos_in_any_space():
     assert nerf.evaluate(model, photos, torch.zeros(3), config, 1, True)["mse"] == 0
 
 
-def test_weights_of_another_scene_and_views_that_were_trained_on_are_pointed_out(capsys):
-    mine, other = (opened(capture(kind)).identities() for kind in ("ball", "frustum"))
-    messages = []
-    for train_set, held_out in ((mine[2:], mine[:2]), (other[2:], other[:2]), (mine[3:], mine[1:3])):
-        warn_of_other_data(fingerprint(mine[2:]), train_set, held_out)
-        messages.append(capsys.readouterr().err)
-    assert messages[0] == "" and "other data" in messages[1] and "1 of the 2 held-out" in messages[2]
-
-
 @pytest.mark.cuda
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_gpu_renders_what_the_cpu_does(kind):
@@ -352,14 +344,12 @@ def test_a_gpu_renders_what_the_cpu_does(kind):
 
 
 @pytest.mark.parametrize("kind, columns", [*((kind, [1, 1, 1, 30]) for kind in KINDS), ("frustum", [-1, 1, -1, 1])])
-def test_a_stray_camera_is_named_and_leaves_the_space_alone(capsys, kind, columns):
+def test_a_stray_camera_is_named_and_neither_trained_on_nor_scored(capsys, kind, columns):
     photos = capture(kind)
-    nerf.warn_of_strays(photos)
-    assert not capsys.readouterr().err
-    with_stray = opened([*photos, moved(photos[3], photos[3].camera.camera_to_world * columns)._replace(name="odd")])
-    torch.testing.assert_close(nerf.fit_space(with_stray).state_dict(), nerf.fit_space(opened(photos)).state_dict())
-    nerf.warn_of_strays(with_stray.photos)
-    assert "the cameras of odd are far" in capsys.readouterr().err
+    odd = moved(photos[3], photos[3].camera.camera_to_world * columns)._replace(name="odd")
+    splits = nerf.split_photos(PosedCapture("scene", Capture([*photos, odd]), hold_out_every=8), History())
+    assert {item.name for items in splits.values() for item in items} == {photo.name for photo in photos}
+    assert capsys.readouterr().err.endswith("face away: odd\n")
 
 
 def test_two_stray_cameras_do_not_hide_each_other():

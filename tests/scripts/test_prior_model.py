@@ -257,16 +257,6 @@ def test_a_gpu_trains_scores_and_draws_as_the_cpu_does(method):
     assert results[1] == pytest.approx(results[0], rel=0.05)
 
 
-@pytest.mark.parametrize("spoil", [lambda points: 1000 * points, lambda points: np.r_[points, [[1e6, 0, 0]]]])
-def test_one_outlying_cloud_is_named_and_leaves_the_normalisation_alone(capsys, spoil):
-    points = np.random.default_rng(0).normal(size=(9, 50, 3))
-    clouds = [cloud_of(x) for x in points[1:]]
-    torch.testing.assert_close(
-        prior.measure_points([*clouds, cloud_of(spoil(points[0]))._replace(name="odd")]), prior.measure_points(clouds)
-    )
-    assert capsys.readouterr().err.count("warning: odd: over 10 times") == 1
-
-
 def test_a_draw_from_a_rescaled_cloud_is_a_draw_from_its_rescaled_points():
     cloud = prior.rescaled(cloud_of(np.random.default_rng(0).normal(50, 3, (99, 3))))
     ours, expected = (prior.draw_points(x, 16, random_for(0)) for x in (cloud, cloud_of(cloud.points())))

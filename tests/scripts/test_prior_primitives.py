@@ -23,7 +23,7 @@ VAE = FIXTURES / "format_1/vae/model.pt"
 def tiny(tmp_path, *overrides, vae=VAE):
     words = [f"model.vae_checkpoint={vae}", f"data.cache_dir={tmp_path / 'cache'}", *overrides]
     config = load_config(prior.Config, ROOT / "tests/configs/prior_primitives.yaml", words)
-    model, config, _ = prior.build(config, {}, torch.device("cpu"), with_data=False, is_new=True)
+    model, config, _ = prior.build(config, {}, torch.device("cpu"), history=None, is_new=True)
     return config, model.vae
 
 
@@ -71,7 +71,6 @@ def test_surface_points_and_meshes_lie_on_a_ball(tmp_path, capsys):
     points = surface_points(primitives, 2000)
     assert np.abs(np.linalg.norm(points, axis=1) - 0.6).max() < 0.01 and np.abs(points.mean(0)).max() < 0.03
     empty = primitives._replace(values=-primitives.values.abs() - 1)
-    (tmp_path / "sample_0007.glb").touch()
     write_meshes(tmp_path, [empty, primitives])
     assert [path.name for path in tmp_path.iterdir()] == ["sample_0001.glb"]
     assert "sample 0 has no surface" in capsys.readouterr().err

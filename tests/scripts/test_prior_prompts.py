@@ -82,7 +82,6 @@ def test_a_prompt_steers_the_samples_and_embeddings_are_made_once(main, encoders
         "data.renders=2",
         "data.demo_shapes=4",
         "data.grid=16",
-        "training.vae_steps=0",
     )
     main(name, *words, f"model.prior.encoder={encoders / kind}")
     main(name, *words)  # the run knows its encoder
@@ -162,10 +161,8 @@ def test_edited_captions_and_misread_conditions_are_remarked_on(main, encoders, 
     Path("shapes/train/train0.txt").write_text("a blue chair")
     main("prior", "shapes", *words)
     assert "the training data has changed: 1 of 4" in capsys.readouterr().err
-    main("prior", *words, "--sample=1", "--condition", "red", "chair")
-    assert "needs quotes" in capsys.readouterr().err
-    main("prior", "shapes", *words, "--sample=1", "--condition", "shapes/train/train0.txt")
-    assert "not as a file" in capsys.readouterr().err
+    with pytest.raises(UserError, match="is a file, but this model takes a sentence"):
+        main("prior", "shapes", *words, "--sample=1", "--condition", "shapes/train/train0.txt")
 
 
 def test_a_picture_beside_a_mesh_is_its_prompt_unless_it_is_its_texture(tmp_path):
@@ -241,3 +238,21 @@ def test_an_interpolation_ends_at_the_reconstructions_and_the_docs_python_runs(m
     (code,) = re.findall(r"(?m)^    from pathlib import Path\n(?:    .*\n|\n)+", (ROOT / "docs/prior.md").read_text())
     exec(textwrap.dedent(code).replace("runs/prior_demo", "run"), names := {})
     assert names["cloud"].shape == (config.data.num_points, 3) and len(latents("my_samples").points) == 4
+
+
+def test_a_prompt_that_cannot_be_meant_is_refused(encoders, main):
+    words = "prior", "model.prior.condition=text", f"model.prior.encoder={encoders / 'text'}"
+    main(*words)
+    for prompt, message in ((["\N{CHAIR}!"], "knows no word"), (["red", "chair"], "needs quotes")):
+        with pytest.raises(UserError, match=message):
+            main(*words, "--sample=1", "--condition", *prompt)
+
+
+def test_text_is_cut_to_the_places_that_a_two_tower_model_has(encoders, tmp_path):
+    import transformers
+
+    towers = {"text_config": TINY | {"vocab_size": 99, "max_position_embeddings": 64}}
+    towers["vision_config"] = TINY | {"image_size": 16, "patch_size": 8}
+    shutil.copytree(encoders / "text", tmp_path / "siglip")  # for a tokenizer that states no limit
+    transformers.SiglipModel(transformers.SiglipConfig(**towers)).save_pretrained(tmp_path / "siglip")
+    assert prior.Encoder("text", str(tmp_path / "siglip"), CPU)(["a red chair " * 50]).shape == (1, 8)

@@ -91,3 +91,20 @@ def test_features_follow_their_definition(is_half):
     expected = torch.cat([*means, logarithms.movedim(0, -1), coverage[0, ..., None]], -1)
     assert features.dtype == (torch.bfloat16 if is_half else torch.float32)
     torch.testing.assert_close(features.float(), expected, atol=1e-2 if is_half else 1e-4, rtol=0)
+
+
+def test_variances_survive_products_in_tf32(monkeypatch):
+    def rounded(x):
+        return ((x.contiguous().view(torch.int32) + 2**12) & -(2**13)).view(torch.float32)
+
+    colours = 2 + 0.02 * torch.randn(5, 1, 3, 50, 20)  # bright, and nearly agreeing
+    seen = torch.cat([colours, torch.ones_like(colours[:, :, :1])], 2) * (torch.rand(5, 1, 1, 50, 20) < 0.8)
+    weights = torch.randn(1, 50, srt.WEIGHTINGS, 5).softmax(-1)
+    share, *channels = (
+        torch.einsum("bqwv,vbqp->wbqp", weights.double(), x) for x in seen.double().roll(1, 2).unbind(2)
+    )
+    squares = torch.einsum("bqwv,vbqp->wbqp", weights.double(), seen[:, :, :3].double().square().sum(2))
+    variances = (squares - sum(x**2 for x in channels) / (share + 1e-3)) / (share + 1e-3)
+    monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: torch.matmul(rounded(a), rounded(b)))
+    found = srt._summarise(seen, weights, torch.float32)[3 * srt.WEIGHTINGS : 4 * srt.WEIGHTINGS]
+    assert (found - (1 + (variances + srt.FLOOR).log() / 2)).abs().max() < 2e-3

@@ -12,23 +12,24 @@ import train_nerf
 import train_srt
 from common.core import ranks
 from common.core.errors import UserError
-from common.data.capture_sets import Captures
-from common.data.shapes import Shape, folder_clouds, folder_meshes
+from common.core.history import History, Item
+from common.data.shapes import folder_clouds, folder_meshes
 from common.formats.nmr import read_nmr
 from common.formats.posed_photos import read_capture
 from common.training.log import Log
-from common.training.provenance import shape_contents, shape_names, warn_of_trained_shapes
+from common.training.provenance import fingerprint, shape_contents
 from common.training.run import Run, run_folder
 from tests.capture_files import opened, write_transforms
 from tests.jobs import FIXTURES
 from tests.mesh_files import quadrants, write_obj
 from tests.scene_files import write_nmr
+from tests.wall_captures import captures_in
 
 
 def job(folder, files=("a",), num_points=2560, **options):
     config = train_srt.Config()
     config.data.num_points = num_points
-    return Run(folder, "script", config, list(files), model=torch.nn.Linear(1, 1), **options)
+    return Run(folder, "script", config, History(), list(files), model=torch.nn.Linear(1, 1), **options)
 
 
 def evaluate(folder, score, max_eval=None, metric="psnr", full_scale=False, held_out="v", **options):
@@ -131,7 +132,15 @@ def test_evaluation_takes_the_run_beside_its_config_unless_runs_has_one(tmp_path
 def field_run(folder, root):
     photos = opened(read_capture(root).photos)
     model = torch.nn.Linear(1, 1)
-    return Run(folder, "script", train_nerf.Config(), photos.identities(), data_contents=photos.contents(), model=model)
+    return Run(
+        folder,
+        "script",
+        train_nerf.Config(),
+        History(),
+        photos.identities(),
+        data_contents=photos.contents(),
+        model=model,
+    )
 
 
 @pytest.mark.parametrize("change", [{"fl_x": 71}, {"k1": 0.01}, {"lens": lambda x, y: (9, 9)}])
@@ -153,31 +162,30 @@ def test_other_renders_of_the_same_objects_are_other_data(tmp_path):
         job(tmp_path / "run", scenes.files, data_contents=scenes.contents())
 
 
-@pytest.mark.parametrize("has_names, message", [(True, "held-out files were trained on"), (False, "saved again")])
-def test_shapes_that_were_saved_again_are_known_to_have_been_trained_on(tmp_path, capsys, has_names, message):
+@pytest.mark.parametrize("has_marks", [True, False])
+def test_shapes_that_were_saved_again_are_known_to_have_been_trained_on(tmp_path, has_marks):
     def save(dtype):
         for number in range(40):
             np.save(tmp_path / f"data/{number}.npy", np.random.default_rng(number).random((20, 3)).astype(dtype))
         return folder_clouds(str(tmp_path / "data"), str(tmp_path / "cache"), ())
 
     (tmp_path / "data").mkdir()
-    shapes = save("f8")
-    stored = {"data_files": job(tmp_path / "run", [cloud.identity for cloud in shapes["train"]]).data_files}
-    stored |= shape_names(shapes["train"]) if has_names else {}
-    warn_of_trained_shapes(stored, shapes["train"], shapes["val"])
-    assert not capsys.readouterr().err
-    shapes = save("f4")
-    warn_of_trained_shapes(stored, shapes["train"], shapes["val"])
-    assert message in capsys.readouterr().err
+    shapes, history = save("f8"), History()
+    history.record(shapes)
+    trained = {cloud.name for cloud in shapes["train"]}
+    names = {"data_files": fingerprint(["?"]), "data_names": fingerprint([Path(name).stem for name in trained])}
+    history = History(history.state() if has_marks else names)
+    again = [cloud for split in save("f4").values() for cloud in split]
+    assert {cloud.name for cloud in again if history.has_trained(cloud)} == trained
 
 
 def test_other_lenses_of_captures_and_other_textures_of_meshes_are_other_data(tmp_path):
     def contents_of(name, focal, turn):
-        captures = Captures([write_transforms(tmp_path / name, fl_x=focal)], 64, 0, is_training=True)
+        captures = captures_in([write_transforms(tmp_path / name, fl_x=focal)], "train")
         write_obj(tmp_path / name)
         quadrants().rotate(turn).save(tmp_path / name / "skin.png")
         splits = folder_meshes(str(tmp_path / name), str(tmp_path / "cache"), 4).values()
-        return captures.contents(), shape_contents([shape for split in splits for shape in split])
+        return captures.cameras(), shape_contents([shape for split in splits for shape in split])
 
     for number, (first, same, other) in enumerate(
         zip(contents_of("a", 70, 0), contents_of("b", 70, 0), contents_of("c", 35, 90), strict=True)
@@ -188,10 +196,11 @@ def test_other_lenses_of_captures_and_other_textures_of_meshes_are_other_data(tm
             job(tmp_path / f"run{number}", data_contents=other)
 
 
-def test_a_run_remembers_files_that_have_left_its_training_set(tmp_path, capsys):
-    for files in ("abc", "ab", "ab"):
-        (run := job(tmp_path, files)).count_step(1, skipped=False)
-        run.save()
-    a, b, c = (Shape(name, name, "", None) for name in "abc")
-    warn_of_trained_shapes(torch.load(tmp_path / "model.pt"), [a, b], [c])
-    assert "1 of the 1 held-out files were trained on" in capsys.readouterr().err
+def test_a_run_remembers_files_that_have_left_and_never_trains_on_what_it_held_out():
+    a, b, c = (Item(name, (number,), "train") for number, name in enumerate("abc"))
+    history = History()
+    for splits in ({"train": [a, b], "val": [c]}, {"train": [a]}):
+        history.record(splits)
+        history = History(history.state(), is_own=True)
+    assert history.unseen([b, c], "files") == [c] and history.left_out == 1
+    assert history.split_of(c) == "val" and History(history.state()).split_of(c) == "train"
