@@ -1,7 +1,8 @@
 """Train a cascade of plane sweeps: novel views of any posed capture, from its nearest photos, with no fitting.
 
-    torchrun train_cascade.py configs/cascade_cpu.yaml CAPTURES                           train on photos with poses
-    python train_cascade.py configs/cascade_cpu.yaml CAPTURE --checkpoint FILE --render   a video of one it never saw
+    python train_cascade.py                                         the demo: procedural scenes, two minutes on 2 cores
+    python train_cascade.py configs/cascade_cpu.yaml CAPTURE --checkpoint configs/cascade.pt --render --export
+    torchrun train_cascade.py configs/cascade_cpu.yaml CAPTURES     train on photos with poses
     python train_cascade.py CONFIG CAPTURES --eval-only --lpips
 
 It sweeps planes through the target's frustum (Xu et al. 2024, "MuRF"), looks again where the surface probably is (Lin
@@ -9,7 +10,8 @@ et al. 2022, "ENeRF"), and blends the inputs' colours there (Hedman et al. 2018,
 compares the photos' own colours, and learns no image features. It is convolutional, so it trains on crops and renders
 any size. A disparity is an inverse depth.
 
-Shapes: B crops, V inputs of H x W pixels, h x w pixels of a target's window, D planes, K candidate depths, C channels.
+Shapes: B crops, V inputs of H x W pixels, h x w pixels of a target's window, D planes, K candidate depths, C channels;
+y x x cells of S = 4 pixels.
 """
 
 import argparse

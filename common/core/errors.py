@@ -13,6 +13,11 @@ import torch.distributed as dist
 import torch.distributed.nn
 
 LOST_RANK = re.compile("Connection (closed|reset) by peer|Broken pipe")
+WITHOUT_WHEELS = {
+    "pycolmap": "install it or, as it has no wheel for Linux on ARM or macOS 13, find the poses with COLMAP itself",
+    "point_cloud_utils": "install it or, as it has no wheel for Linux on ARM or Python 3.14, fit the meshes elsewhere",
+    "xatlas": "install it or, as it has no wheel for Linux on ARM or Python 3.14, set data.texture_size=0",
+}
 
 
 class UserError(Exception):
@@ -56,7 +61,8 @@ def run_main(main: Callable[[], None]) -> None:
     except (UserError, OSError) as error:
         sys.exit(f"error: {printable(str(error))}")
     except ModuleNotFoundError as error:
-        sys.exit(f"error: {first_line(error)}; install it, as `pip install -r requirements.txt` does for ours")
+        advice = WITHOUT_WHEELS.get(error.name or "", "install it, as `pip install -r requirements.txt` does for ours")
+        sys.exit(f"error: {first_line(error)}; {advice}")
     except torch.OutOfMemoryError as error:
         advice = "set or lower training.micro_batch_size (when sampling, model.sampler.batch_size), or use more GPUs"
         sys.exit(f"error: {first_line(error).split('. ')[0]}; {advice}")

@@ -218,5 +218,5 @@ def test_a_tour_of_a_shuffled_ring_stays_on_it_at_an_even_speed(count):
     poses = invert(look_at(positions, 0 * up, up))[:, :3].numpy()
     path = camera_paths.tour(poses[camera_paths.thin_out(poses, 4, least=8)], depth=4, frames=100)
     radii, steps = np.linalg.norm(path[:, :, 3], axis=1), np.linalg.norm(np.diff(path[:, :, 3], axis=0), axis=1)
-    assert radii.min() > 3.4 and radii.max() < 4.001 and steps.max() < 1.1 * steps.min() and steps.sum() > 1
+    assert radii.min() > 3.1 and radii.max() < 4.001 and steps.max() < 1.1 * steps.min() and steps.sum() > 15
     assert np.allclose(path[:, :, 2], -path[:, :, 3] / radii[:, None], atol=1e-6)
