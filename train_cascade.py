@@ -101,6 +101,7 @@ class DataConfig:
     colmap_path: Free[str | None] = None  # the sparse model, if a capture holds several; relative to it
     num_input_views: Free[Count] = 4  # the nearest photos, from which a view is made
     max_side: Free[Count] = 512  # larger photos are reduced to this
+    image_size: Free[tuple[Count, Count] | None] = None  # or undistorted and cropped to this, as train_srt.py's are
     hold_out_every: Free[Whole] = 8  # these photos, from the first by name, are targets and never inputs
     eval_border: Free[Fraction] = 0.0  # this share of the height and width, on every side, is not scored
     crop_size: Unscored[Count] = 64  # side of a training target
@@ -333,8 +334,8 @@ def open_captures(data: DataConfig, history: History | None = None, all_in: str 
     history = history or History()
     if data.dataset == "demo":
         require(data.path is None, f"data.dataset is demo, which reads no files, yet the data path is {data.path}")
-        return demo_captures(data.demo_captures, Reading(data.demo_width, data.hold_out_every))
-    how = Reading(data.max_side, data.hold_out_every, data.colmap_path, history.ignores_lists)
+        return demo_captures(data.demo_captures, Reading(data.demo_width, data.hold_out_every, size=data.image_size))
+    how = Reading(data.max_side, data.hold_out_every, data.colmap_path, history.ignores_lists, data.image_size)
     return find_captures(data.path, how, history, all_in)
 
 
@@ -1377,7 +1378,7 @@ def due(it: int, every: int) -> bool:
 
 def protocol(data: DataConfig, args: argparse.Namespace) -> dict[str, Any]:
     """What must be equal, besides the data, for two models' scores to be compared. Whole images are always scored."""
-    keys = ["num_input_views", "max_side", "hold_out_every", "eval_border"]
+    keys = ["num_input_views", "max_side", "image_size", "hold_out_every", "eval_border"]
     return {"full_scale": True, "max_eval": args.max_eval} | {f"data.{key}": getattr(data, key) for key in keys}
 
 
@@ -1456,7 +1457,9 @@ def main() -> None:
 
     # If the folder holds a run, this restores its model, optimizer and scaler.
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
-    run = Run(folder, Path(__file__).stem, config, history, train_set.files, data_contents=train_set.cameras(), **parts)
+    run = Run(
+        folder, Path(__file__).stem, config, history, train_set.files, data_contents=train_set.contents(), **parts
+    )
     run.score_on(held_out.files, len(held_out.items), held_out.contents(), full_scale=True)
     if run.starts_from(args.checkpoint):
         load_weights(model, args.checkpoint, config, partial=args.partial)

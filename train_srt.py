@@ -2,9 +2,10 @@
 
     python train_srt.py                                       the demo: built-in scenes, two minutes on 2 cores
     torchrun train_srt.py configs/msn.yaml /data/msn --wandb  the published model on MultiShapeNet
+    python train_srt.py configs/srt_photos_cpu.yaml CAPTURES  real photos, on a laptop
     python train_srt.py CONFIG DATA --eval-only --test --lpips
 
-`model.model_type` chooses among three transformers, for data sets of small scenes:
+`model.model_type` chooses among three transformers. For one of your own, `Model` says all that it must do.
 
     srt   improved SRT (Sajjadi et al. 2022, "Object Scene Representation Transformer", appendix A.4)
     tsrt  SRT with geometric transform attention (Miyato et al. 2024, "GTA")
@@ -53,6 +54,7 @@ from common.core.config import (
     Fraction,
     Free,
     Positive,
+    Unscored,
     Weight,
     Whole,
     describe_config,
@@ -77,12 +79,14 @@ from common.core.loader import (
     until_stopped,
 )
 from common.core.ranks import progress
+from common.data.capture_scenes import CaptureScenes
+from common.data.capture_sets import Reading, find_captures
 from common.data.demo_scenes import demo_scenes
 from common.evaluation import metrics, pictures
 from common.evaluation.metrics import LEAST_SIDE, VGG, load_lpips
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
 from common.formats import clevr_tr, gta, msn, nmr, re10k
-from common.formats.scenes import Scenes
+from common.formats.scenes import Scene, Scenes
 from common.geometry import camera_paths, cameras
 from common.geometry.cameras import Cameras
 from common.nn.layers import Dropout, LayerNorm, RMSNorm, along_diagonal, project, transform, working_dtype
@@ -97,15 +101,17 @@ from common.training.run import Run, feed, run_folder
 
 @dataclass
 class DataConfig:
-    dataset: Literal["msn", "nmr", "clevrtr", "re10k", "demo"] = "msn"  # the format; demo is built in
+    dataset: Literal["msn", "nmr", "clevrtr", "re10k", "captures", "demo"] = "msn"  # the format; demo is built in
     path: Free[str | None] = None  # the data's folder; DATAPATH overrides it
     num_input_views: Free[Count] = 5  # that the model sees
     num_target_views: Free[Count] = 5  # that it must predict
     num_points: Free[Count] = 2560  # target pixels a scene, shared equally among its target views
     downsample: Free[Whole] = 0  # inputs keep every 2^downsample-th row and column
-    image_size: tuple[Count, Count] = (128, 128)  # height and width of demo and re10k images; others keep their own
+    image_size: tuple[Count, Count] = (128, 128)  # height and width, for captures, re10k and demo
     demo_scenes: Count = 1000  # demo: how many to train on
+    extras: Unscored[tuple[Literal["depth", "instances"], ...]] = ()  # msn: of the targets, for `Batch.extras`
     kubric_basis: bool = True  # clevrtr: false reverses the cameras' x and y axes, as most of GTA's weights expect
+    hold_out_every: Free[Count] = 8  # captures: these photos, from the first by name, are scored, and never inputs
     every_input: Free[bool] = False  # nmr: evaluate with each view of an object as the input, and not just one
     frame_gap: Free[tuple[Count, Count]] = (25, 45)  # re10k: least and most frames from first input to last
     eval_index: Free[str | None] = None  # re10k: pixelSplat's file of evaluation frames
@@ -130,6 +136,7 @@ class ModelArgs:
     patch_size: Count = 8  # fast: side of an input token and of a query
     camera_distance: Positive = 10.0  # fast: roughly how far the cameras are from what they see
     sweep_depths: Whole = 0  # fast: how many depths a plane sweep tries along each target ray; 0 turns it off
+    sweep_spacing: Literal["log", "disparity"] = "log"  # fast: in which they are even
     sweep_range: tuple[Positive, Positive] = (0.55, 1.7)  # fast: the nearest and the farthest, in camera distances
 
 
@@ -137,11 +144,6 @@ class ModelArgs:
 class ModelConfig:
     model_type: Literal["srt", "tsrt", "fast"] = "tsrt"
     args: ModelArgs = field(default_factory=ModelArgs)
-
-    @property
-    def query_size(self) -> int:
-        """The side of the square of pixels that one query predicts."""
-        return self.args.patch_size if self.model_type == "fast" else 1
 
 
 @dataclass
@@ -193,12 +195,9 @@ class Config:
             require(blocks == head, f"model.args.triv + se3 + so3 + so2 is {blocks}, but dim / heads is {head}")
             for name, size in (("se3", 4), ("so3", 8), ("so2", 4)):
                 require(getattr(args, name) % size == 0, f"model.args.{name} must be a multiple of {size}")
-        least = data.num_target_views * self.model.query_size**2
-        require(data.num_points >= least, f"data.num_points must be at least {least}: one query for each target view")
-        if training.perceptual_weight:
-            least *= math.ceil(LEAST_SIDE / self.model.query_size) ** 2
-            require(data.num_points >= least, f"training.perceptual_weight needs data.num_points of at least {least}")
         require(data.dataset == "nmr" or not data.every_input, "data.every_input is for data.dataset=nmr")
+        require(data.dataset == "msn" or not data.extras, "data.extras is for data.dataset=msn")
+        require(data.hold_out_every > 1, "data.hold_out_every=1 would leave no photo as an input")
         require(data.frame_gap[0] <= data.frame_gap[1], "data.frame_gap must be [least, most]")
         require(args.sweep_range[0] < args.sweep_range[1], "model.args.sweep_range must be [nearest, farthest]")
         require(training.decay_rate <= 1, "training.decay_rate must be at most 1")
@@ -254,10 +253,13 @@ def join_squares(patches: Tensor) -> Tensor:
 
 
 def gather_patches(images: Tensor, corners: Tensor, size: int) -> Tensor:
-    """The pixels [V, N, size size, ...] of the patches at `corners` [V, N, 2] of images [V, H, W, ...], on a CPU."""
+    """The pixels [V, N, size size, ...] of the patches at `corners` [V, N, 2] of images [V, H, W, ...], on a CPU.
+
+    Past an image's edge its last pixels repeat.
+    """
     rows, columns = corners.numpy().transpose(2, 0, 1)[..., None] + np.indices((size, size)).reshape(2, 1, 1, -1)
     views = np.arange(len(images))[:, None, None]
-    numbers = np.ravel_multi_index((views, rows, columns), images.shape[:3])  # several times faster than three indices
+    numbers = np.ravel_multi_index((views, rows, columns), images.shape[:3], "clip")  # faster than three indices
     return torch.from_numpy(images.numpy().reshape(-1, *images.shape[3:]).take(numbers, 0))
 
 
@@ -274,15 +276,23 @@ class Views(NamedTuple):
     targets: Cameras
     target_extras: dict[str, Tensor] = {}  # [V, H, W, ...] each: whatever else the scene has, such as depths
     places: Sequence[tuple[int, int]] = ()  # of each target: the scene's number in its split, and the view's
+    labels: Sequence[str | int] = ()  # of each target: its photo's name, or its number
 
 
 class Batch(NamedTuple):
     images: Tensor  # [B, V, H, W, 3] uint8
     inputs: Cameras  # [B, V]
     targets: Cameras  # [B, V]
-    corners: Tensor  # [B, V, N, 2]: the first pixel of each query
-    colours: Tensor  # [B, V, N, S, 3] uint8
-    extras: dict[str, Tensor] = {}  # [B, V, N, S, ...] each, at the same pixels, for a copy's own loss
+    corners: Tensor  # [B, V, N, 2]: the first pixel of each query, as (row, column)
+    colours: Tensor  # [B, V, N, S, 3] uint8: the truth, which only a loss may read
+    extras: dict[str, Tensor] = {}  # [B, V, N, S, ...] each: more of it, at the same pixels
+
+
+class Needs(NamedTuple):
+    """What a model asks of its batches."""
+
+    patch_size: int = 1  # a query is a square of S = patch_size^2 pixels
+    whole_targets: bool = False  # all of a target's queries, in reading order, as they attend to each other
 
 
 def open_scenes(data: DataConfig, split: str, needed: bool = True) -> Scenes:
@@ -291,7 +301,7 @@ def open_scenes(data: DataConfig, split: str, needed: bool = True) -> Scenes:
         require(data.path is None, f"data.dataset is demo, which reads no files, yet the data path is {data.path}")
         return demo_scenes(split, data.demo_scenes, data.num_input_views + data.num_target_views, data.image_size)
     if data.dataset == "msn":
-        scenes = msn.read_msn(data_folder(data.path, msn.SOURCE), split)
+        scenes = msn.read_msn(data_folder(data.path, msn.SOURCE), split, data.extras)
     elif data.dataset == "nmr":
         scenes = nmr.read_nmr(data_folder(data.path, nmr.SOURCE), split)
     elif data.dataset == "clevrtr":
@@ -304,9 +314,54 @@ def open_scenes(data: DataConfig, split: str, needed: bool = True) -> Scenes:
     return nmr.with_every_input(scenes) if data.every_input and split != "train" else scenes
 
 
+def open_splits(data: DataConfig, history: History, *splits: str, all_in: str | None = None) -> list[Scenes]:
+    """As the run began with them. The first must not be empty. `all_in` takes all of a flat folder of captures."""
+    if data.dataset != "captures":
+        return [open_scenes(data, split, needed=split == splits[0]).in_split(split, history) for split in splits]
+    how = Reading(max(data.image_size), data.hold_out_every, size=data.image_size)
+    captures = find_captures(data.path, how, history, all_in)
+    require(captures[splits[0]].items, f"{data.path} has no {splits[0]} captures")
+    return [CaptureScenes(captures[split]) for split in splits]
+
+
+def load_views(scene: Scene, data: DataConfig, number: int, order: Sequence[int]) -> Views:
+    """The first of these views are the inputs, and the others the targets. `number` is the scene's."""
+    images, inputs = scene.load(order[: data.num_input_views])
+    images, inputs = cameras.subsample(images, inputs, step=2**data.downsample)
+    require(images.numel(), f"data.downsample={data.downsample} leaves no pixel of the images of scene {scene.name}")
+    target_views = [int(view) for view in order[data.num_input_views :]]
+    target_images, targets = scene.load(target_views)
+    target_extras = scene.load_extras(target_views, target_images.shape[1:3])
+    places = [(number, view) for view in target_views]
+    return Views(scene.name, images, inputs, target_images, targets, target_extras, places, target_views)
+
+
+def pick_photos(scene: Scene, data: DataConfig, target: int, rng: np.random.Generator | None = None) -> Views:
+    """A photo of a capture, with its nearest others as inputs. With `rng`, more targets, and not quite the nearest.
+
+    Lengths are scaled so that the middle of the inputs' range of disparities is 1.
+    """
+    capture = scene.capture
+    camera = capture.cameras[target]
+    others = capture.by_nearness(camera, capture.pool[capture.pool != target])
+    count = data.num_input_views
+    if rng is not None:
+        count += data.num_target_views - 1
+        others = rng.permutation(others[: count + rng.integers(3)])
+    inputs, more_targets = np.split(
+        np.resize(others, count), [data.num_input_views]
+    )  # if photos run short, they repeat
+    disparity = capture.disparities(camera, inputs).mean()
+    scaled = scene._replace(world_to_camera=scene.world_to_camera * [1, 1, 1, disparity])
+    views = load_views(scaled, data, scene.number, [*inputs, target, *more_targets])
+    return views._replace(labels=[capture.photos[view].name for view in views.labels])
+
+
 def pick_views(scenes: Scenes, data: DataConfig, index: int, rng: np.random.Generator | None = None) -> Views:
     """Random views of a scene for training; without `rng`, the fixed ones for evaluation."""
     scene = scenes.read(index)
+    if scene.capture and rng:
+        return pick_photos(scene, data, rng.choice(scene.capture.pool), rng)
     count = len(scene.world_to_camera)
     num_inputs = data.num_input_views
     num_views = num_inputs + data.num_target_views
@@ -318,27 +373,35 @@ def pick_views(scenes: Scenes, data: DataConfig, index: int, rng: np.random.Gene
         scene = re10k.with_unit_baseline(scene, order[0], order[:num_inputs][-1])
     wanted = f"data.num_input_views + data.num_target_views is {num_views}"
     require(num_views <= len(order), f"scene {scene.name} has {len(order)} views, but {wanted}")
-
-    images, inputs = scene.load(order[:num_inputs])
-    images, inputs = cameras.subsample(images, inputs, step=2**data.downsample)
-    require(images.numel(), f"data.downsample={data.downsample} leaves no pixel of the images of scene {scene.name}")
-    target_views = order[num_inputs:num_views]
-    target_images, targets = scene.load(target_views)
-    target_extras = scene.load_extras(target_views, target_images.shape[1:3])
-    places = [(index, int(view)) for view in target_views]
-    return Views(scene.name, images, inputs, target_images, targets, target_extras, places)
+    return load_views(scene, data, index, order[:num_views])
 
 
-def fixed_views(scenes: Scenes, indices: Sequence[int], config: Config, workers: int = 0) -> Iterator[Views]:
-    """The evaluation views of some scenes, without those that the run may skip."""
-    return readable(partial(pick_views, scenes, config.data), indices, config.training.max_bad_records, workers)
+def fixed_cases(scenes: Scenes, data: DataConfig, index: int) -> list[Views]:
+    """What to score of a scene. Each held-out photo of a capture has inputs of its own."""
+    if data.dataset != "captures":
+        return [pick_views(scenes, data, index)]
+    scene = scenes.read(index)
+    require(scene.eval_views, f"{scene.name} has too few photos to hold one out")
+    return [pick_photos(scene, data, target) for target in scene.eval_views or ()]
 
 
-def sample_queries(views: Views, num_points: int, size: int, rng: np.random.Generator, together: bool = False) -> Batch:
-    """Different patches of size x size pixels from each target view, scattered or `together`. There is no B yet."""
+def fixed_views(scenes: Scenes, indices: Sequence[int], config: Config, workers: int = 0) -> Iterator[list[Views]]:
+    """Those of some scenes, without the scenes that the run may skip."""
+    return readable(partial(fixed_cases, scenes, config.data), indices, config.training.max_bad_records, workers)
+
+
+def sample_queries(
+    views: Views, num_points: int, needs: Needs, rng: np.random.Generator, together: bool = False
+) -> Batch:
+    """Different patches from each target view: all, or some scattered, or some `together`. There is no B yet."""
     count, height, width, _ = views.target_images.shape
+    size = needs.patch_size
     require(min(height, width) >= size, f"scene {views.name} has images smaller than model.args.patch_size")
-    if together:
+    if needs.whole_targets:
+        require(height == width or not together, "training.perceptual_weight needs whole targets to be square")
+        corners = cameras.pixel_grid(height, width, size).expand(count, -1, -1)
+        colours = gather_patches(views.target_images, corners, size)
+    elif together:
         corners, colours = sample_square(views.target_images, math.isqrt(num_points // count), size, rng)
     else:
         corners, colours = sample_patches(views.target_images, max(num_points // (count * size**2), 1), size, rng)
@@ -346,7 +409,16 @@ def sample_queries(views: Views, num_points: int, size: int, rng: np.random.Gene
     return Batch(views.images, views.inputs, views.targets, corners, colours, extras)
 
 
-def make_batch(scenes: Scenes, config: Config, slots: range, it: int) -> Batch:
+def check_points(config: Config, needs: Needs) -> None:
+    points = config.data.num_points
+    least = 0 if needs.whole_targets else config.data.num_target_views * needs.patch_size**2
+    require(points >= least, f"data.num_points must be at least {least}: one query for each target view")
+    if config.training.perceptual_weight:
+        least *= math.ceil(LEAST_SIDE / needs.patch_size) ** 2
+        require(points >= least, f"training.perceptual_weight needs data.num_points of at least {least}")
+
+
+def make_batch(scenes: Scenes, needs: Needs, config: Config, slots: range, it: int) -> Batch:
     """One rank's part of batch `it`. Each scene depends only on the seed and its place in the stream."""
     examples = []
     together = config.training.perceptual_weight > 0
@@ -356,10 +428,32 @@ def make_batch(scenes: Scenes, config: Config, slots: range, it: int) -> Batch:
         rng = random_for(config.seed, "train", position)
         index = item_at(position, config.seed, scenes.file_sizes)
         views = read_or_replace(partial(pick_views, scenes, config.data, rng=rng), index, len(scenes))
-        examples.append(sample_queries(views, config.data.num_points, config.model.query_size, rng, together))
+        examples.append(sample_queries(views, config.data.num_points, needs, rng, together))
         sizes[views.images.shape, views.target_images.shape] = views.name
     require(len(sizes) == 1, f"the images of scenes {' and '.join(sizes.values())} differ in size")
     return default_collate(examples)
+
+
+# ---- Model: what the rest of the script asks of one ------------------------------------------------------------------
+
+
+class Model(nn.Module):
+    """Nothing else in this script reaches into a model. For one of your own, derive from this and name it in `main`."""
+
+    needs = Needs()
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The colours [B, V, N, S, 3] of the queries at `batch.corners`, from 0 to 1.
+
+        It may read the batch's `images` and the cameras of its `inputs` and `targets`. More channels may follow the
+        colours, for a loss or a score of your own. A picture is one call with all of a target's queries, in reading
+        order; its last patches may reach past the image.
+        """
+        raise NotImplementedError
+
+    def hidden_matrices(self) -> list[Tensor]:
+        """The weights that Muon takes, under training.muon."""
+        return [weight for weight in self.parameters() if weight.ndim == 2 and min(weight.shape) >= 16]
 
 
 # ---- Model: attention ------------------------------------------------------------------------------------------------
@@ -791,7 +885,9 @@ class SweepDecoder(nn.Module):
         self.args = args = config.args
         D = args.sweep_depths
         S = args.patch_size**2
-        self.depths = nn.Buffer(torch.tensor(np.geomspace(*args.sweep_range, D)).float(), persistent=False)
+        near, far = args.sweep_range
+        depths = np.geomspace(near, far, D) if args.sweep_spacing == "log" else 1 / np.linspace(1 / near, 1 / far, D)
+        self.depths = nn.Buffer(torch.tensor(depths).float(), persistent=False)
         self.lift = nn.Linear(FEATURES, width)
         self.match = nn.Linear(width, width, bias=False)
         self.from_ray = nn.Linear(6, args.dim)
@@ -838,7 +934,10 @@ class SweepDecoder(nn.Module):
 # ---- Model: the whole ------------------------------------------------------------------------------------------------
 
 
-class SRT(nn.Module):
+QUERY_PIXELS = 8192  # that the decoder takes at a time, outside training
+
+
+class SRT(Model):
     """Any of the three transformers."""
 
     encoder: nn.Module
@@ -846,8 +945,8 @@ class SRT(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.query_size = config.query_size
         if config.model_type == "fast":
+            self.needs = Needs(config.args.patch_size)
             self.encoder = PatchEncoder(config)
             self.decoder = SweepDecoder(config) if config.args.sweep_depths else PatchDecoder(config)
         else:
@@ -862,16 +961,21 @@ class SRT(nn.Module):
         memory = [block.keys_and_values(tokens, at) for block in self.decoder.blocks]  # once for all queries
         return Encoding(memory, reference, images, inputs)
 
-    def decode(self, scene: Encoding, targets: Cameras, corners: Tensor) -> Tensor:
-        """The colours [B, V, N, S, 3] of the queries at `corners` [B, V, N, 2].
-
-        A copy may add channels for its own loss; scores and pictures ignore them.
-        """
-        return self.decoder(scene, cameras.relative_to(targets, scene.reference), corners)
-
     def forward(self, batch: Batch) -> Tensor:
         scene = self.encode(batch.images, batch.inputs)
-        return self.decode(scene, batch.targets, batch.corners)
+        targets = cameras.relative_to(batch.targets, scene.reference)
+        if self.training:
+            return self.decoder(scene, targets, batch.corners)
+        at_once = max(QUERY_PIXELS // (batch.corners.shape[1] * self.needs.patch_size**2), 1)
+        parts = batch.corners.split(at_once, 2)  # which changes nothing, as no query reads another
+        return torch.cat([self.decoder(scene, targets, corners) for corners in parts], 2)
+
+    def hidden_matrices(self) -> list[Tensor]:
+        """They go by their shape and their module's class, never by their name."""
+        parts: list[nn.Module] = [module for module in self.modules() if isinstance(module, Block)]
+        if isinstance(self.decoder, SweepDecoder):
+            parts.append(self.decoder.mlp)
+        return [weight for part in parts for weight in part.parameters() if weight.ndim == 2]
 
 
 # ---- Loss and optimizer ----------------------------------------------------------------------------------------------
@@ -891,6 +995,9 @@ def reconstruction_loss(predicted: Tensor, batch: Batch) -> dict[str, Tensor]:
 
 def compute_loss(predicted: Tensor, batch: Batch, training: TrainingConfig) -> dict[str, Tensor]:
     """Means over the batch. "loss" is minimised, and every entry is logged."""
+    if "usable" in batch.extras:  # what a photo's mask hides counts as right
+        colours = predicted[..., :3].where(batch.extras["usable"][..., None], batch.colours / 255)
+        predicted = torch.cat([colours, predicted[..., 3:]], -1)
     losses = reconstruction_loss(predicted, batch)
     if training.perceptual_weight:
         losses["perceptual"] = perceptual_loss(predicted, batch, training)
@@ -898,18 +1005,10 @@ def compute_loss(predicted: Tensor, batch: Batch, training: TrainingConfig) -> d
     return losses
 
 
-def hidden_matrices(model: SRT) -> list[Tensor]:
-    """The weights that Muon takes. They go by their shape or their module's class, never by their name."""
-    parts: list[nn.Module] = [module for module in model.modules() if isinstance(module, Block)]
-    if isinstance(model.decoder, SweepDecoder):
-        parts.append(model.decoder.mlp)
-    return [weight for part in parts for weight in part.parameters() if weight.ndim == 2]
-
-
-def make_optimizer(model: SRT, training: TrainingConfig) -> Optimizer:
+def make_optimizer(model: Model, training: TrainingConfig) -> Optimizer:
     decay = 0.0 if training.noadamW else 0.01
     if training.muon:
-        return Muon(model.parameters(), hidden_matrices(model), weight_decay=decay, betas=(0.9, 0.95))
+        return Muon(model.parameters(), model.hidden_matrices(), weight_decay=decay, betas=(0.9, 0.95))
     return torch.optim.AdamW(model.parameters(), weight_decay=decay, fused=True)
 
 
@@ -923,73 +1022,107 @@ def autocast(training: TrainingConfig, device: torch.device) -> torch.autocast:
 
 
 @torch.no_grad()
-def render(model: SRT, views: Views, targets: Cameras, config: Config, chunk: int = 8192) -> Tensor:
-    """Full images [V, H, W, 3] from `targets`. The scene is encoded once, and decoded `chunk` pixels at a time."""
-    height, width = targets.size[0].tolist()
-    size = model.query_size
+def predict(model: Model, views: Views, targets: Cameras, corners: Tensor, config: Config) -> Tensor:
+    """[V, N, S, C] at the `corners` [V, N, 2] of some targets. The model gets as many at a time as it trained on."""
     device = views.images.device
-    parts = cameras.pixel_grid(height, width, size, device).split(max(chunk // size**2, 1))
-    images = []
-    with autocast(config.training, device):
-        scene = model.eval().encode(views.images[None], take(views.inputs, None))
-        for view in range(len(targets.size)):
-            target = take(targets, (None, slice(view, view + 1)))  # with B and V of 1
-            colours = torch.cat([model.decode(scene, target, part[None, None])[0, 0] for part in parts])
-            images.append(join_patches(colours, height, width, size))
-    return torch.stack(images)[..., :3].clamp(0, 1)
-
-
-@torch.no_grad()
-def score_scene(
-    model: SRT, views: Views, config: Config, device: torch.device, full_scale: bool, card: Scorecard | None = None
-) -> dict[str, float]:
-    """Means over a scene's target images: on all their pixels, or on a fixed sample. `card` gets each one's scores."""
-    card = card or Scorecard()
-    if full_scale:
-        on_device = to_device(views, device)
-        predicted = render(model, on_device, on_device.targets, config)
-        truth = on_device.target_images / 255
-    else:
-        example = sample_queries(views, config.data.num_points, model.query_size, random_for("eval", views.name))
-        batch = to_device(take(example, None), device)
+    parts = []
+    for some in torch.arange(len(corners)).split(config.data.num_target_views):
+        batch = Batch(views.images, views.inputs, take(targets, some), corners[some], colours=torch.zeros(0))
         with autocast(config.training, device):
-            predicted = model.eval()(batch)[0, ..., :3].clamp(0, 1)
-        truth = batch.colours[0] / 255
-    mean_colour = (views.images.to(device) / 255).mean((0, 1, 2))
-    rows = metrics.scores_by_image(predicted, truth, mean_colour, with_ssim=full_scale, lpips=card.lpips)
-    for target, place in enumerate(views.places):
-        card.add(place, rows[target], predicted[target], truth[target], scene=views.name, view=place[1])
-    return ranks.mean_of(rows)
+            parts.append(model.eval()(take(to_device(batch, device), None))[0].float())
+    predicted = torch.cat(parts)
+    predicted[..., :3].clamp_(0, 1)
+    return predicted
+
+
+def render(model: Model, views: Views, targets: Cameras, config: Config) -> Tensor:
+    """Full images [V, H, W, C] from `targets`. Their first three channels are the colours."""
+    height, width = targets.size[0].tolist()
+    size = model.needs.patch_size
+    corners = cameras.pixel_grid(height, width, size).expand(len(targets.size), -1, -1)
+    patches = predict(model, views, targets, corners, config)
+    return torch.stack([join_patches(each, height, width, size) for each in patches])
+
+
+class Scoring(NamedTuple):
+    max_eval: int | None = None
+    full_scale: bool = False
+    patch_size: int = 1  # without `full_scale`, of the scattered squares that are scored
+
+
+def score_target(
+    predicted: Tensor, truth: dict[str, Tensor], guesses: dict[str, Tensor], scoring: Scoring, card: Scorecard
+) -> dict[str, float]:
+    """One target's scores. Whatever is added here is logged, kept and tabulated.
+
+    `predicted` is [H, W, C], or [N, S, C] without --full-scale. `truth` has "colours" and the extras, of those pixels.
+    """
+    colours = truth["colours"]
+    usable = truth["usable"][..., None].float()
+    scores = metrics.masked_scores(predicted[..., :3], colours, usable, guesses, scoring.full_scale, card.lpips)
+    return scores
+
+
+def score_views(
+    model: Model, views: Views, config: Config, scoring: Scoring, card: Scorecard
+) -> list[dict[str, float]]:
+    """Of each target: on all its pixels, or on a fixed sample that is the same for every model."""
+    device = next(model.parameters()).device
+    on_device = to_device(views, device)
+    truth = {"usable": torch.ones(views.target_images.shape[:3], dtype=torch.bool)} | views.target_extras
+    truth["colours"] = views.target_images / 255
+    if config.data.dataset == "captures" and not config.data.downsample:
+        truth["nearest"] = views.images[:1] / 255
+    if scoring.full_scale:
+        predicted = render(model, on_device, on_device.targets, config)
+    else:
+        size = scoring.patch_size
+        corners = sample_queries(views, config.data.num_points, Needs(size), random_for("eval", views.name)).corners
+        truth = {name: gather_patches(values, corners, size) for name, values in truth.items()}
+        if model.needs == Needs(size):
+            predicted = predict(model, on_device, on_device.targets, corners, config)
+        else:
+            predicted = gather_patches(render(model, on_device, on_device.targets, config).cpu(), corners, size)
+
+    truth, predicted = to_device(truth, device), predicted.to(device)
+    guesses = {"psnr_mean_colour": (on_device.images / 255).mean((0, 1, 2))}
+    if "nearest" in truth:
+        guesses["psnr_nearest"] = truth.pop("nearest")[0]
+    rows = [score_target(image, take(truth, i), guesses, scoring, card) for i, image in enumerate(predicted)]
+    pooled = metrics.psnr(torch.tensor(ranks.mean_of(rows).get("mse", math.nan))).item()
+    rows = [row and row | {"psnr_pooled": pooled} for row in rows]  # one that is all masked has no scores
+    shown = [images * truth["usable"][..., None] for images in (predicted[..., :3], truth["colours"])]
+    for i, (place, label) in enumerate(zip(views.places, views.labels, strict=True)):
+        card.add(place, rows[i], shown[0][i], shown[1][i], scene=views.name, view=label)
+    return rows
 
 
 def evaluate(
-    model: SRT,
-    scenes: Scenes,
-    config: Config,
-    device: torch.device,
-    max_eval: int | None,
-    full_scale: bool,
-    card: Scorecard | None = None,
+    model: Model, scenes: Scenes, config: Config, scoring: Scoring, card: Scorecard | None = None
 ) -> dict[str, float]:
-    """Means over all target images. Scenes go through one at a time, so a score cannot depend on the ranks."""
-    indices = ranks.my_share(scenes.chosen(max_eval))
+    """The mean over scenes of the mean over their targets. They go one at a time, so the ranks change no score."""
+    card = card or Scorecard()
+    indices = ranks.my_share(scenes.chosen(scoring.max_eval))
     loaded = progress(fixed_views(scenes, indices, config, config.training.num_workers), "evaluating", len(indices))
-    rows = [score_scene(model, views, config, device, full_scale, card) for views in until_stopped(loaded)]
-    return ranks.mean_across_ranks(rows)
+    means = []
+    for cases in until_stopped(loaded):
+        rows = [row for views in cases for row in score_views(model, views, config, scoring, card)]
+        means.append(ranks.mean_of(rows))
+    return ranks.mean_across_ranks(means)
 
 
 def labelled_inputs(views: Views) -> list[tuple[str, Tensor]]:
     return [(f"input {number}", image) for number, image in enumerate(views.images, 1)]
 
 
-def visualize(model: SRT, scenes: Scenes, config: Config, device: torch.device, max_eval: int | None) -> Image | None:
+def visualize(model: Model, scenes: Scenes, config: Config, device: torch.device, max_eval: int | None) -> Image | None:
     """A row for each of up to four scenes: its inputs, then truth beside prediction for two targets."""
     if ranks.rank() > 0:
         return None
     rows = []
-    for views in until_stopped(fixed_views(scenes, scenes.chosen(min(max_eval or 4, 4)), config)):
-        views = to_device(views, device)
-        predictions = render(model, views, take(views.targets, slice(2)), config)
+    for cases in until_stopped(fixed_views(scenes, scenes.chosen(min(max_eval or 4, 4)), config)):
+        views = to_device(cases[len(cases) // 2], device)
+        predictions = render(model, views, views.targets, config)[:2, ..., :3]
         row = labelled_inputs(views)
         for truth, predicted in zip(views.target_images[:2], predictions, strict=True):
             score = metrics.psnr((predicted - truth / 255).square().mean())
@@ -1007,15 +1140,16 @@ def animation_cameras(views: Views, is_video: bool, frames: int = 36) -> Cameras
 
 
 def export_renders(
-    model: SRT, scenes: Scenes, config: Config, device: torch.device, count: int | None, folder: Path
+    model: Model, scenes: Scenes, config: Config, device: torch.device, count: int | None, folder: Path
 ) -> None:
     """An animation for each of `count` scenes, or of four."""
     for number, index in progress(ranks.my_share(list(enumerate(scenes.chosen(count or 4)))), "rendering"):
-        views = next(fixed_views(scenes, [index], config), None)
-        if views is None:
+        cases = next(fixed_views(scenes, [index], config), None)
+        if cases is None:
             continue
-        targets = animation_cameras(views, is_video=config.data.dataset == "re10k")
-        frames = render(model, to_device(views, device), to_device(targets, device), config)
+        views = cases[len(cases) // 2]
+        targets = animation_cameras(views, is_video=config.data.dataset in ("re10k", "captures"))
+        frames = render(model, to_device(views, device), to_device(targets, device), config)[..., :3]
         sheets = [pictures.grid([[*labelled_inputs(views), ("predicted", frame)]]) for frame in frames]
         pictures.save_animation(folder / f"{number}_{file_name(views.name)}.gif", sheets)
 
@@ -1186,21 +1320,31 @@ def due(it: int, every: int) -> bool:
     return every > 0 and it > 0 and it % every == 0
 
 
-def protocol(data: DataConfig, args: argparse.Namespace) -> dict[str, Any]:
+def scoring_of(args: argparse.Namespace, model: Model, history: History) -> Scoring:
+    """A run that began on squares of its own patches' size goes on with them."""
+    return Scoring(args.max_eval, args.full_scale, model.needs.patch_size if history.ignores_lists else 1)
+
+
+def protocol(data: DataConfig, scoring: Scoring) -> dict[str, Any]:
     """What must be equal, besides the data, for two models' scores to be compared."""
     of_dataset = {"demo": ["image_size"], "re10k": ["image_size", "frame_gap"], "nmr": ["every_input"]}
     keys = ["num_input_views", "num_target_views", "downsample", *of_dataset.get(data.dataset, [])]
-    keys += [] if args.full_scale else ["num_points"]
-    flags = {"full_scale": args.full_scale, "max_eval": args.max_eval}
-    return flags | {f"data.{key}": getattr(data, key) for key in keys}
+    rules: dict[str, Any] = {"full_scale": scoring.full_scale, "max_eval": scoring.max_eval}
+    if data.dataset == "captures":  # as train_cascade.py's
+        keys = ["num_input_views", "downsample", "image_size", "hold_out_every"]
+        rules["data.eval_border"] = 0.0
+    if not scoring.full_scale:
+        keys.append("num_points")
+        rules["scored_patch_size"] = scoring.patch_size
+    return rules | {f"data.{key}": getattr(data, key) for key in keys}
 
 
-def use_checkpoint(model: SRT, config: Config, args: argparse.Namespace, device: torch.device, folder: Path) -> None:
+def use_checkpoint(model: Model, config: Config, args: argparse.Namespace, device: torch.device, folder: Path) -> None:
     """--render and --eval-only."""
     split = "test" if args.test else "val"
     lpips = load_lpips(config.training.vgg, device) if args.lpips else None
     history = History.read(folder, args.checkpoint, trains=False)
-    held_out = open_scenes(config.data, split).in_split(split, history)
+    (held_out,) = open_splits(config.data, history, split, all_in=split if args.checkpoint else None)
     path = args.checkpoint or folder / "model.pt"
     stored = load_weights(model, path, config, gta.translate_checkpoint, partial=args.partial)
     if args.render:
@@ -1209,10 +1353,11 @@ def use_checkpoint(model: SRT, config: Config, args: argparse.Namespace, device:
     if args.eval_only:
         held_out = held_out.to_score(history, args.max_eval)
         card = Scorecard(lpips, folder if args.save_images else None)
-        scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale, card)
+        scoring = scoring_of(args, model, history)
+        scores = evaluate(model, held_out, config, scoring, card)
         require(scores, "nothing could be scored")
         data = fingerprint_held_out(held_out.files, held_out.contents())
-        rules = protocol(config.data, args)
+        rules = protocol(config.data, scoring)
         about = Evaluation(Path(__file__).stem, config, path, stored, split, data, rules, history.left_out)
         keep(card, scores, about, folder)
         ranks.say(json_row(stored["it"], stored["t"], split, scores))
@@ -1229,12 +1374,12 @@ def check_distance(views: Views, expected: float) -> None:
 
 def check_data(train_set: Scenes, held_out: Scenes, config: Config) -> None:
     """Unusable data should fail now, not at the first evaluation."""
-    views: Any = None
+    cases: Any = None
     for scenes in filter(len, (held_out, train_set)):
-        views = next(fixed_views(scenes, range(min(len(scenes), 16)), config), None)
-        require(views, f"none of the first scenes in {config.data.path} can be read")
-    if config.model.model_type == "fast" and config.data.dataset != "re10k":  # a video's cameras do not converge
-        check_distance(views, config.model.args.camera_distance)
+        cases = next(fixed_views(scenes, range(min(len(scenes), 16)), config), None)
+        require(cases, f"none of the first scenes in {config.data.path} can be read")
+    if config.model.model_type == "fast" and config.data.dataset not in ("re10k", "captures"):  # those are scaled
+        check_distance(cases[0], config.model.args.camera_distance)
 
 
 def translate_config(values: dict[str, Any]) -> dict[str, Any]:
@@ -1266,11 +1411,13 @@ def main() -> None:
     if args.lpips or training.perceptual_weight:
         load_lpips(training.vgg, device)  # so that a failed download shows now
     history = History() if args.speed_test else History.read(folder, args.checkpoint, trains=True)
-    train_set = open_scenes(config.data, "train").in_split("train", history)
+    check_points(config, model.needs)
+    splits = ["train"] if args.speed_test else ["train", split]  # a download may not have reached the second yet
+    train_set, *others = open_splits(config.data, history, *splits)
     if args.speed_test:
         for_each_rank = max(training.batch_size // args.speed_test // ranks.world_size(), 1)
         training.batch_size = for_each_rank * ranks.world_size()
-    batch_at = partial(make_batch, train_set, config, ranks.my_slots(training.batch_size))
+    batch_at = partial(make_batch, train_set, model.needs, config, ranks.my_slots(training.batch_size))
     optimizer = make_optimizer(model, training)
     scaler = GradScaler(device.type, enabled=autocast(training, device).fast_dtype == torch.float16)
     if args.speed_test:
@@ -1279,11 +1426,10 @@ def main() -> None:
         speed_test(step, batches, training, device, folder, model, args.profile)
         return
 
-    held_out = open_scenes(config.data, split, needed=False)  # a download may not have reached it yet
-    held_out = held_out.in_split(split, history)
+    (held_out,) = others
     history.record({"train": train_set.items, split: held_out.items})
     held_out = held_out.to_score(history, args.max_eval)
-    ranks.say(f"data: {len(train_set):,} train and {len(held_out):,} {split} scenes")
+    ranks.say(f"data: {train_set.count():,} train and {held_out.count():,} {split} scenes")
     check_data(train_set, held_out, config)
 
     # If the folder holds a run, this restores its model, optimizer and scaler.
@@ -1332,7 +1478,7 @@ def main() -> None:
             run.save(backup, final=stop or last)  # first, so that a death during the evaluation loses nothing
         if validate and not stop:
             card = Scorecard(load_lpips(training.vgg, device) if args.lpips else None)
-            scores = evaluate(model, held_out, config, device, args.max_eval, args.full_scale, card)
+            scores = evaluate(model, held_out, config, scoring_of(args, model, history), card)
             stop = ranks.stop_requested()  # then the evaluation was cut short, and the resume does it
             if not stop:
                 run.save_if_best(scores if split == "val" else {}, args.max_eval)

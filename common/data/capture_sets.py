@@ -18,7 +18,7 @@ from common.core.ranks import my_share, on_first_rank, warn
 from common.data.demo_captures import procedural_capture
 from common.data.posed_capture import PosedCapture, photo_cache, photo_marks, with_stand_in_split
 from common.formats.capture import SUFFIXES, is_photo, largest
-from common.formats.posed_photos import SOURCE, is_capture, read_capture
+from common.formats.posed_photos import SOURCE, is_capture, own_folder, read_capture
 
 CHECKED_AT_START = 64  # captures; the others are checked when they are first drawn
 OPEN_PHOTOS = 50_000  # the cameras of this many photos stay in memory
@@ -33,6 +33,7 @@ class Reading(NamedTuple):
     hold_out_every: int
     colmap_path: str | None = None
     ignores_lists: bool = False  # of a capture's own splits
+    size: tuple[int, int] | None = None  # to which all photos are cropped
 
     def read(self, folder: Path, split: str, cache: LRUCache | None = None) -> PosedCapture:
         try:
@@ -41,7 +42,7 @@ class Reading(NamedTuple):
             raise UserError(f"{folder}: {error}") from error
         if self.ignores_lists:
             files.splits = {}
-        capture = PosedCapture(str(folder), files, self.max_side, self.hold_out_every, cache=cache, split=split)
+        capture = PosedCapture(str(folder), files, self.max_side, self.hold_out_every, 1, cache, split, self.size)
         capture.name_strays()
         return capture.checked()
 
@@ -91,12 +92,10 @@ class Captures:
                 yield index, self.open(index)
 
     def contents(self) -> dict[str, list[str]]:
-        """For a few captures, a hash of some held-out photos with their cameras. No photo is decoded."""
-        return {self.files[index]: [_digest(capture, capture.held_out)] for index, capture in self._probes()}
-
-    def cameras(self) -> dict[str, list[str]]:
-        """For the training photos of a few captures, a hash of each one's camera."""
-        found = {}
+        """Hashes of photos with their cameras, for a few captures. No photo is decoded."""
+        if not self.is_training:
+            return {self.files[index]: [_digest(capture, capture.held_out)] for index, capture in self._probes()}
+        found: dict[str, list[str]] = {}  # one for each photo, so that a resume can do without some
         for _, capture in self._probes():
             marks = photo_marks([capture.photos[number] for number in capture.pool])
             found |= {
@@ -109,7 +108,8 @@ class Captures:
 
     def export_name(self, index: int) -> str:
         """Tells apart captures of one name, and one capture at two sizes."""
-        return f"{file_name(self.name(index))}_{file_name(self.files[index])[:6]}_{self.reading.max_side}px"
+        side = max(self.reading.size) if self.reading.size else self.reading.max_side
+        return f"{file_name(self.name(index))}_{file_name(self.files[index])[:6]}_{side}px"
 
     @cachedmethod(lambda self: self._opened)
     def open(self, index: int) -> PosedCapture:
@@ -173,7 +173,9 @@ class DemoCaptures(Captures):
 
     def _read(self, index: int) -> PosedCapture:
         name, width = self.items[index].name, self.reading.max_side
-        return PosedCapture(name, procedural_capture(name, width), width, self.reading.hold_out_every)
+        return PosedCapture(
+            name, procedural_capture(name, width), width, self.reading.hold_out_every, size=self.reading.size
+        )
 
     def _probes(self, count: int = 8) -> Iterator[tuple[int, PosedCapture]]:
         """None, as tracing varies with the CPU."""
@@ -209,6 +211,7 @@ def _start_of(path: Path) -> bytes:
 
 def _pictures_in(folder: Path) -> list[Path]:
     with suppress(OSError):
+        folder = own_folder(folder)
         return find_files(largest(folder, "images") or folder, SUFFIXES)
     return []
 
@@ -273,6 +276,15 @@ def _subfolders(folder: Path) -> list[Path]:
     return sorted(path for path in shown if path.is_dir() or (path.is_symlink() and not path.exists()))
 
 
+def _captures_within(folder: Path, levels: int = 3) -> list[Path]:
+    """The folder if it is a capture, and else those below it, as in DL3DV's batches."""
+    if not folder.is_dir() or not levels:
+        return []
+    if is_capture(folder):
+        return [folder]
+    return [capture for inner in _subfolders(folder) for capture in _captures_within(inner, levels - 1)]
+
+
 def _split_by_name(folders: list[Path]) -> dict[str, list[Path]]:
     """8:1:1 by a hash, so that adding a capture moves no other, except to keep train and val from being empty."""
     splits = {split: [folder for folder in folders if split_of(folder.name) == split] for split in SPLITS}
@@ -321,11 +333,13 @@ def find_captures(
     if len(named) > 1 or not all(map(is_capture, named)):  # else a scene may be called "train"
         listed: dict[str, list[Path]] = {split: [] for split in SPLITS}
         for folder in named:
-            listed[split_named(folder.name)] += [folder] if is_capture(folder) else _subfolders(folder)
+            for inner in [folder] if is_capture(folder) else _subfolders(folder):
+                listed[split_named(folder.name)] += _captures_within(inner) or [inner]  # which is named when it fails
         return _split_many(listed, True, reading, history)
 
-    folders = [folder for folder in subfolders if folder.is_dir() and is_capture(folder)]
-    others = sorted(set(subfolders) - set(folders))
+    within = {folder: _captures_within(folder) for folder in subfolders}
+    folders = [capture for captures in within.values() for capture in captures]
+    others = [folder for folder, captures in within.items() if not captures]
     if folders and others:
         warn(f"skipping folders that hold no capture: {', '.join(folder.name for folder in others)}")
     if len(folders) < 2:

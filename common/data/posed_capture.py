@@ -26,7 +26,7 @@ from common.formats.images import decode_image, open_image, read_mask
 from common.formats.posed_photos import read_capture
 from common.geometry import camera_paths
 from common.geometry.cameras import Camera, distort, poses_of, undistort
-from common.geometry.warping import View, as_pinhole
+from common.geometry.warping import View, as_pinhole, resampled
 
 CACHED_BYTES = 2**30  # of decoded photos, in each process
 MEMORY_SHARE = 0.8  # of the job's, that a table of all pixels may take
@@ -34,6 +34,7 @@ MOST_POINTS = 50_000  # of a sparse model
 AGREEING_SHARE = 0.2  # of a photo's textured patches are found in its neighbours, at least, if the poses are right
 LEAST_PARALLAX = 0.03  # radians; about six of the matcher's steps
 FADE_FRAMES = 9
+MASKED = 128, 128, 128, 0
 
 
 # ---- Decoding --------------------------------------------------------------------------------------------------------
@@ -245,10 +246,15 @@ class PosedCapture:
         downscale: float = 1,
         cache: LRUCache | None = None,
         split: str = "val",
+        size: tuple[int, int] | None = None,
     ) -> None:
+        """With a `size`, all photos are undistorted, cropped and resized to it, whatever `max_side` says."""
         self.name = name
         self.photos = capture.photos
         self.cameras = [photo.camera.reduced(downscale, max_side) for photo in self.photos]
+        self.size = size
+        if size:
+            self.cameras = [photo.camera.cropped_to(size) for photo in self.photos]
         self.poses = poses_of(self.cameras)
         self.orientation = capture.orientation
         self.is_stray = camera_paths.strays(self.poses)
@@ -311,14 +317,19 @@ class PosedCapture:
 
     @_cached
     def view(self, number: int) -> View:
-        """A photo with its lens's distortion, laid on white."""
-        image, usable = decode_photo(self.photos[number], self.cameras[number].size)
+        """A photo as its camera in `cameras` sees it, laid on white."""
+        photo, camera = self.photos[number], self.cameras[number]
+        decoded = photo.camera.reduced(max(photo.camera.pinhole[0] / camera.pinhole[0], 1)) if self.size else camera
+        image, usable = decode_photo(photo, decoded.size)
         if image[..., 3].min() < 255:
             colours, alpha = np.split(image.astype(np.float32) / 255, [3], -1)
             image[..., :3] = (255 * (colours * alpha + 1 - alpha)).round()
         image[..., 3] = 255
-        image[~usable] = 128, 128, 128, 0  # so that no trace of what is masked can reach a picture
-        return View(self.cameras[number], image)
+        image[~usable] = MASKED  # so that no trace of what is masked can reach a picture
+        if self.size:
+            image = resampled(View(decoded, image), camera, outside="border").image
+            image[image[..., 3] < 255] = MASKED
+        return View(camera, image)
 
     @_cached
     def pinhole(self, number: int) -> View:

@@ -137,24 +137,6 @@ def ssim(a: Tensor, b: Tensor, usable: Tensor | None = None) -> Tensor:
     return (luminance * structure * share).mean((1, 2, 3)) / share.mean((1, 2, 3))
 
 
-def scores_by_image(
-    predicted: Tensor, truth: Tensor, mean_colour: Tensor, with_ssim: bool, lpips: LPIPS | None = None
-) -> list[dict[str, float]]:
-    """The scores of each of a scene's images [N, H, W, C], beside that of guessing `mean_colour` everywhere.
-
-    `psnr_pooled` is the same for all: that of the error pooled over the scene, which is never above the mean `psnr`.
-    """
-    mse, guess_mse = ((images - truth).square().mean((1, 2, 3)) for images in (predicted, mean_colour))
-    scores = {"psnr": psnr(mse), "mse": mse, "psnr_mean_colour": psnr(guess_mse)}
-    scores["psnr_pooled"] = psnr(mse.mean()).expand_as(mse)
-    if with_ssim:
-        scores["ssim"] = ssim(predicted, truth)
-    if lpips:
-        scores["lpips"] = lpips(predicted, truth)
-    table = torch.stack([values.double() for values in scores.values()], 1).tolist()
-    return [dict(zip(scores, row, strict=True)) for row in table]
-
-
 def masked_scores(
     predicted: Tensor,
     truth: Tensor,

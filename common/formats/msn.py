@@ -17,18 +17,20 @@ import numpy as np
 
 from common.core.errors import reading, require
 from common.core.ranks import warn
-from common.formats.images import read_rgb
+from common.formats.images import open_image, read_rgb
 from common.formats.scenes import Scene, Scenes, items_of, locate, note_missing
 
 SOURCE = (
     "gs://kubric-public/tfds/kubric_frames/multi_shapenet_conditional/2.8.0 (MSN-Hard) or "
     "gs://kubric-public/tfds/multi_shapenet_frames/2.3.3"
 )
+SKY = 1000  # the depth of a ray that meets nothing
 SHARD = re.compile(r"([^.].*)-(train|val|test)\.tfrecord-(\d{5})-of-(\d{5})")
 PLAIN_PNG = re.compile(rb"\x89PNG.{8}IHDR(\0\0[\0-\x0f].){2}\x08\x02", re.DOTALL)  # 8-bit RGB, under 4096 a side
 
 
-def read_msn(root: Path, split: str) -> Scenes:
+def read_msn(root: Path, split: str, extras: Sequence[str] = ()) -> Scenes:
+    """`extras` may name depth and instances, which version 2.8.0 has."""
     folder = _shard_folder(root)
     shards = [match for path in sorted(folder.iterdir()) if (match := SHARD.fullmatch(path.name))]
     shards = [match for match in shards if match[2] == split]
@@ -50,7 +52,7 @@ def read_msn(root: Path, split: str) -> Scenes:
         sizes = tuple(len(record_offsets(path)) for path in paths)
     files = [f"{path.name} {first_checksum(path)}" for path, size in zip(paths, sizes, strict=True) if size]
     order = np.fromiter(tfds_order(sizes), np.int32)
-    return Scenes(partial(_read_scene, paths, sizes), sizes, files, order, items_of(paths, split), missing)
+    return Scenes(partial(_read_scene, paths, sizes, extras), sizes, files, order, items_of(paths, split), missing)
 
 
 def _shard_folder(root: Path) -> Path:
@@ -95,7 +97,7 @@ def _decode(file: bytes) -> np.ndarray:
     return pyspng.load(file) if is_plain else read_rgb(file)
 
 
-def _read_scene(paths: list[Path], sizes: tuple[int, ...], index: int) -> Scene:
+def _read_scene(paths: list[Path], sizes: tuple[int, ...], extras: Sequence[str], index: int) -> Scene:
     shard, record = locate(index, sizes)
     features = read_features(paths[shard], record, sizes[shard])
     place = f"{paths[shard]}: record {record}"
@@ -110,11 +112,25 @@ def _read_scene(paths: list[Path], sizes: tuple[int, ...], index: int) -> Scene:
         with reading(f"{place}: view {view}"):
             return _decode(features[f"cameras/camera_{view}/color_image"].bytes_list.value[0])
 
+    def stored(view: int, name: str) -> np.ndarray:
+        key = f"cameras/camera_{view}/{name}_image"
+        require(key in features, f"{place} has no {name}_image, which data.extras needs; version 2.8.0 has")
+        return np.array(open_image(features[key].bytes_list.value[0]))
+
+    def read_extras(view: int) -> dict[str, np.ndarray]:
+        found: dict[str, np.ndarray] = {}
+        if "depth" in extras:
+            depth = stored(view, "depth").view("<f4")[..., 0]  # TFDS keeps a float's bytes as a pixel's RGBA
+            found |= {"depth": np.where(depth < SKY, depth, 0), "has_depth": depth < SKY}
+        if "instances" in extras:
+            found["instances"] = stored(view, "instance")
+        return found
+
     with reading(place):
         require(views, "it has no cameras/camera_0/color_image, so this is not MultiShapeNet")
         name = b"".join(features["scene_name"].bytes_list.value).decode(errors="replace") or str(index)
         poses = np.concatenate([floats("extrinsics/R", 3, 3), floats("extrinsics/t", 3, 1)], -1)
-        return Scene(name, image, poses, floats("intrinsics/K", 3, 3))
+        return Scene(name, image, poses, floats("intrinsics/K", 3, 3), extras=read_extras if extras else None)
 
 
 # ---- Random access to TFRecord files ---------------------------------------------------------------------------------

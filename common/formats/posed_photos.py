@@ -12,8 +12,15 @@ from common.formats.transforms_json import read_transforms
 SOURCE = "your own photos or video after `python -m common.poses PHOTOS_OR_VIDEO OUT`, or matthewtancik.com/nerf"
 
 
+def own_folder(folder: Path) -> Path:
+    """DL3DV's benchmark has each scene twice, and its transforms.json in nerfstudio/."""
+    inner = folder / "nerfstudio"
+    return inner if _has_transforms(inner) and not _has_transforms(folder) else folder
+
+
 def is_capture(folder: Path) -> bool:
     """Whether a folder is meant as one capture, sound or not. Nothing is opened."""
+    folder = own_folder(folder)
     signs = ("transforms.json", "transforms_train.json", "poses_bounds.npy", "sparse", "colmap")
     if any((folder / name).exists() for name in signs) or largest(folder, "images"):
         return True
@@ -31,6 +38,7 @@ def _has_transforms(root: Path) -> bool:
 
 
 def read_capture(root: Path, format: str = "auto", colmap_path: str | None = None, quiet: bool = False) -> Capture:
+    root = root if colmap_path or format == "colmap" else own_folder(root)
     if format == "auto":
         if colmap_path is None and _has_transforms(root):
             format = "transforms"

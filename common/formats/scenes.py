@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +30,8 @@ class Scene(NamedTuple):
     intrinsics: np.ndarray  # [V, 3, 3], or [3, 3] for all views, in pixels
     eval_views: Sequence[int] | None = None  # inputs, then targets; by default the stored order
     extras: Callable[[int], dict[str, np.ndarray]] | None = None  # view -> more arrays [H, W, ...], such as depths
+    capture: Any = None  # the PosedCapture, if these are photos,
+    number: int = 0  # and its number in the split
 
     def cameras(self, views: Sequence[int], size: Sequence[int]) -> Cameras:
         views = list(views)
@@ -81,6 +83,10 @@ class Scenes:
 
     def __len__(self) -> int:
         return sum(self.file_sizes)
+
+    def count(self) -> int:
+        """How many different ones there are."""
+        return len(self)
 
     def contents(self, count: int = 8) -> dict[str, list[str]]:
         """Hashes of the first view of a few scenes, by which a resume tells other data under the same names."""

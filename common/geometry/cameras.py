@@ -189,6 +189,15 @@ class Camera(NamedTuple):
         height, width = (max(int(side / factor + 0.5), 1) for side in self.size)
         return self.resized((height, width))
 
+    def cropped_to(self, size: tuple[int, int]) -> "Camera":
+        """The widest pinhole view of this size, with square pixels, that lies within this one."""
+        rows, columns = (np.linspace(0, side, 9) - 0.5 for side in self.size)  # to the outer edges
+        x, y = self.rays_at(rows[:, None], columns)
+        low, high = np.array([x[:, 0].max(), y[0].max()]), np.array([x[:, -1].min(), y[-1].min()])
+        focal = (size[::-1] / (high - low)).max()
+        centre = np.array(size[::-1]) / 2 - focal * (low + high) / 2
+        return Camera(self.camera_to_world, size, np.r_[focal, focal, centre])
+
     def without_distortion(self) -> "Camera":
         return Camera(self.camera_to_world, self.size, self.pinhole)
 

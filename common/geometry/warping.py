@@ -40,14 +40,21 @@ def _undistorted(view: View) -> View:
     last = np.ceil(outline.max(1) * focal + centre)
     canvas_width, canvas_height = (last - first).astype(int).tolist()
     canvas = Camera(camera.camera_to_world, (canvas_height, canvas_width), np.r_[focal, centre - first])
+    return resampled(view, canvas)
 
+
+def resampled(view: View, canvas: Camera, outside: str = "zeros") -> View:
+    """The view through a pinhole at the same place. What lies `outside` is unusable, unless that is "border"."""
+    camera = view.camera
+    height, width = camera.size
+    focal, centre = np.split(camera.pinhole, 2)
     rays = canvas.rays_at(*np.indices(canvas.size)).astype(np.float32)
     pixels = np.stack(distort(rays[0], rays[1], camera.distortion.astype(np.float32)), -1) * focal + centre
     grid = torch.from_numpy(2 * pixels / (width, height) - 1).float()
     # Interpolating a Lanczos enlargement blurs less than interpolating the photo.
     enlarged = Image.fromarray(view.image[..., :3]).resize((2 * width, 2 * height), Image.Resampling.LANCZOS)
     colours = _sample(np.array(enlarged), grid, "bicubic", "border")
-    usable = _sample(view.image[..., 3:], grid, "bilinear", "zeros")
+    usable = _sample(view.image[..., 3:], grid, "bilinear", outside)
     return View(canvas, np.concatenate([colours, usable], -1))
 
 

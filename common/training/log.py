@@ -134,7 +134,9 @@ class Log:
         if self.run.skipped_records:
             counts["skipped_records"] = self.run.skipped_records
         self._write("train", mean | counts)
-        text = f"epoch {epoch:.2f} loss {mean.get('loss', math.nan):.3g} lr {lr:.1e}"
+        terms = {key: value for key, value in mean.items() if key != "grad_norm" and not key.endswith("_time")}
+        losses = " ".join(f"{key} {value:.3g}" for key, value in ({"loss": math.nan} | terms).items())
+        text = f"epoch {epoch:.2f} {losses} lr {lr:.1e}"
         text += f" data {mean['data_time'] * 1e3:.0f}ms compute {mean['compute_time'] * 1e3:.0f}ms"
         if self._bar.disable:
             left = (self.end - self.run.it) * (mean["data_time"] + mean["compute_time"])

@@ -36,6 +36,7 @@ from common.core.errors import UserError, first_line, printable, require
 from common.core.files import file_name, set_aside, write_atomically, writing_atomically
 from common.core.history import History
 from common.core.loader import Allowance, Fault, prefetch, with_stand_ins
+from common.core.migrations import upgraded
 from common.core.ranks import on_first_rank, rank, say, warn
 from common.data.cache import digest_of
 from common.training.provenance import (
@@ -157,7 +158,7 @@ def _read_best(path: Path, config: Any) -> Best:
     if not path.exists():
         return Best()
     try:
-        stored = read_torch_file(path, device="meta")
+        stored = upgraded(read_torch_file(path, device="meta"))
     except UserError as error:
         raise UserError(f"{error}; delete it to go on without this best model") from error
     scoring = stored.get("scoring", {"full_scale": "--full-scale" in stored.get("command", ())})  # older files lack it

@@ -61,7 +61,7 @@ def main(shards=1024):
         config = load_config(train_srt.Config, CONFIGS / "msn.yaml", datapath=str(FIXTURES / "msn_tfds" / version))
         scenes, began = train_srt.open_scenes(config.data, "train"), time.perf_counter()
         for it in range(16):
-            train_srt.make_batch(scenes, config, range(64), it)
+            train_srt.make_batch(scenes, train_srt.Needs(), config, range(64), it)
         print(f"{version}: {16 * 64 / (time.perf_counter() - began):.0f} scenes a second, of ten 128x128 views")
 
 

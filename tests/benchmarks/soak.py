@@ -24,9 +24,10 @@ WORDS = ("training.checkpoint_every=3", "training.backup_every=5", "training.kee
 BREAKS = ("kill", "signal", "worker", "data", "early kill")
 
 FAIL_ON_REQUEST = """
-def make_batch(photos, config, slots, it, real=make_batch):
+def make_batch(*arguments, real=make_batch):
+    config, slots, _ = arguments[-3:]
     require(not (Path("fail").exists() and slots.stop == config.training.batch_size), "the data is gone")
-    return real(photos, config, slots, it)
+    return real(*arguments)
 """
 
 

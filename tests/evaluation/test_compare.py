@@ -11,9 +11,10 @@ from scipy import stats
 import train_prior
 import train_srt
 from common import compare
-from common.compare import Column, Shown, most_different, telling_crop
+from common.compare import Shown, most_different, telling_crop
 from common.core.errors import UserError
 from common.evaluation.scorecard import Evaluation, Scorecard, keep, read_csv
+from common.evaluation.tables import Column
 from tests.jobs import FIXTURES
 
 
@@ -191,3 +192,48 @@ def test_pictures_come_from_the_same_evaluation_without_lpips(tmp_path, run):
     evaluate(tmp_path / "a", [[1]], pictures=True, protocol={"full_scale": True})
     evaluate(tmp_path / "a", [[1]], protocol={"full_scale": True}, lpips=0.1)
     assert run(tmp_path / "a")[0][0]["lpips"] == "0.1" and (tmp_path / "out/pictures.png").exists()
+
+
+def table_of(tmp_path):
+    return (tmp_path / "out/table.md").read_text()
+
+
+@pytest.mark.parametrize("pattern", ["*", "*/*"])
+def test_methods_get_a_column_for_each_scene_and_their_mean(tmp_path, run, pattern):
+    scores = {"a": {"fern": 25, "lego": 32, "ship": 20}, "b": {"fern": 24, "lego": 35, "ship": 24}, "c": {"lego": 30}}
+    for method, own in scores.items():
+        for scene, psnr in own.items():
+            for seed in (0, 1):
+                evaluate(tmp_path / f"runs/{method}/{scene}/seed{seed}", [[psnr - 1 + 2 * seed]], data=ord(scene[0]))
+    (tmp_path / "papers.csv").write_text("Method,Scene,PSNR\nNeRF,fern,26\nNeRF,lego,31\nNeRF,ship,21\nNeRF,mic,99\n")
+    rows, warnings = run(
+        *sorted(tmp_path.glob(f"runs/{pattern}")), "--baseline", "b", "--published", tmp_path / "papers.csv"
+    )
+    assert not warnings and [row["run"] for row in rows] == ["a", "b", "c", "NeRF", "a less b"]
+    assert "| 24.00 ± 1.41 | **35.00** ± 1.41 | **24.00** ± 1.41 | **27.67** |" in table_of(tmp_path)
+    assert "| n/a | 30.00 ± 1.41 | n/a | n/a |" in table_of(tmp_path)
+    assert "| **26.00** | 31.00 | 21.00 | 26.00 |" in table_of(tmp_path)
+    interval = stats.ttest_rel([25, 32, 20], [24, 35, 24]).confidence_interval()
+    assert [float(rows[-1][key]) for key in ("psnr_low", "psnr_high")] == pytest.approx(interval)
+
+
+def test_one_evaluation_of_several_scenes_can_be_spread_out(tmp_path, run):
+    rows, _ = run(evaluate(tmp_path / "a", [[20, 22], [30, 34]]), "--by-scene")
+    assert [float(rows[0][key]) for key in ("$0^/psnr", "$1^/psnr", "psnr")] == [21, 32, 26.5]
+
+
+def test_nothing_is_bold_among_scores_of_other_data(tmp_path, run):
+    run(evaluate(tmp_path / "fern", [[25]], data=1), evaluate(tmp_path / "lego", [[32]], data=2))
+    assert "**" not in table_of(tmp_path)
+
+
+def test_a_sweeps_rows_are_named_by_the_keys_that_differ(tmp_path, run):
+    for trial, (lr, seed) in enumerate([(0.1, 0), (0.2, 0), (0.1, 1)]):
+        folder = evaluate(tmp_path / f"sweep/id{trial}", [[20 + trial]])
+        (folder / "config.yaml").write_text(f"seed: {seed}\ntraining: {{lr: {lr}, max_it: 9, num_workers: {trial}}}")
+    rows, warnings = run(tmp_path / "sweep")
+    assert [(row["run"], row["seeds"], row["psnr"]) for row in rows] == [
+        ("lr=0.1", "2", "21.0"),
+        ("lr=0.2", "1", "21.0"),
+    ]
+    assert not warnings

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import train_srt
-from common.evaluation.metrics import psnr, scores_by_image, without_border
+from common.evaluation.metrics import psnr, without_border
 from common.evaluation.scorecard import Evaluation, Scorecard, keep, read_csv, write_csv
 from common.formats.images import read_rgb
 from tests.jobs import contents
@@ -68,13 +68,6 @@ def test_a_name_stays_text_in_a_spreadsheet(tmp_path, name):
     with open(tmp_path / "a.csv", newline="") as file:
         assert list(csv.reader(file, quoting=csv.QUOTE_NONNUMERIC))[1] == ["'" + name, 'a,"b";=c', -1.5]
     assert read_csv(tmp_path / "a.csv")[0]["scene"] == name
-
-
-def test_the_pooled_psnr_is_that_of_the_mean_error():
-    errors = torch.tensor([0.1, 0.01]).view(2, 1, 1, 1).expand(2, 4, 4, 3)
-    rows = scores_by_image(errors, torch.zeros(2, 4, 4, 3), torch.zeros(3), with_ssim=False)
-    assert [row["psnr"] for row in rows] == pytest.approx([20, 40])
-    assert [row["psnr_pooled"] for row in rows] == pytest.approx([-10 * np.log10(0.00505)] * 2)
 
 
 @pytest.mark.parametrize("height, width", [(378, 504), (30, 70), (9, 11)])

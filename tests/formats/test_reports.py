@@ -8,7 +8,6 @@ import shutil
 import numpy as np
 import pycolmap
 import pytest
-import torch
 from PIL import Image
 
 import train_srt
@@ -66,7 +65,7 @@ def clip_scores(root, *overrides):
     words = ["data.dataset=re10k", "data.image_size=[24,32]", *index, *overrides]
     config = load_config(train_srt.Config, ROOT / "tests/configs/srt.yaml", words, str(root))
     scenes = train_srt.open_scenes(config.data, "test")
-    return train_srt.evaluate(train_srt.SRT(config.model), scenes, config, torch.device("cpu"), None, True)
+    return train_srt.evaluate(train_srt.SRT(config.model), scenes, config, train_srt.Scoring(full_scale=True))
 
 
 @pytest.mark.parametrize("path, expected", CASES)

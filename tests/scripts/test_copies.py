@@ -11,6 +11,7 @@ import torch
 import train_prior
 import train_srt
 import train_vae
+from common import compare
 from common.core.checkpoint import FORMAT_VERSION, load_weights
 from common.core.config import load_config, plain
 from common.core.errors import UserError
@@ -46,8 +47,10 @@ def config_of(script, name, *overrides):
     return load_config(script.Config, ROOT / f"tests/configs/{name}.yaml", overrides)
 
 
-def documented_changes():
-    for diff in re.findall(r"```diff\n(.*?)\n```", (ROOT / "docs/development.md").read_text(), re.DOTALL):
+def documented_changes(*titles):
+    sections = (ROOT / "docs/your_model.md").read_text().split("\n## ")
+    text = "".join(section for section in sections if section.startswith(titles))
+    for diff in re.findall(r"```diff\n(.*?)\n```", text, re.DOTALL):
         yield ["\n".join(line[1:] for line in diff.splitlines() if line[:1] != sign) for sign in "+-"]
 
 
@@ -60,12 +63,19 @@ def test_the_documented_format_and_depth_loss_train(tmp_path):
             arrays = {"images": [scene.image(view) for view in range(6)], "depths": np.full((6, 16, 16), 7, np.float32)}
             cameras = {"world_to_camera": scene.world_to_camera, "intrinsics": scene.intrinsics}
             np.savez(tmp_path / f"data/{split}/{index}.npz", **arrays, **cameras)
-    job = Job("srt", tmp_path / "run", script=edited(tmp_path, "srt", *documented_changes()))
+    job = Job(
+        "srt", tmp_path / "run", script=edited(tmp_path, "srt", *documented_changes("A depth loss", "Your own format"))
+    )
     model = ("model.model_type=fast", "model.args.sweep_depths=8", "model.args.patch_size=4")
     training = ("training.lr=1e-2", "training.max_it=40", "training.validate_every=0", "training.visualize_every=0")
-    job.run(tmp_path / "data", "data.dataset=rgbd", *model, *training, "training.micro_batch_size=2")
+    result = job.run(tmp_path / "data", "data.dataset=rgbd", *model, *training, "training.micro_batch_size=2")
     errors = [row["depth"] for row in job.rows("train")]
     assert errors[-1] < errors[0] / 3 and job.rows("val")[-1]["psnr"] > 10
+    assert job.rows("val")[-1]["depth_error"] < errors[0] / 2 and " depth " in result.stdout
+    assert [column.key for column in compare.choose_columns(compare.read_entries([job.folder]), None)] == [
+        "psnr",
+        "depth_error",
+    ]
 
 
 @pytest.mark.parametrize("size", [1, 4])
@@ -73,7 +83,7 @@ def test_extras_are_sampled_at_the_colours_pixels(size):
     scene = make_scene("train", 6, (18, 21), 0)
     scene = scene._replace(extras=lambda view: {"red": scene.image(view)[..., 0] / 2, "all": scene.image(view)})
     views = train_srt.pick_views(Scenes(lambda _: scene, (1,), []), config_of(train_srt, "srt").data, 0, random_for(0))
-    batch = train_srt.sample_queries(views, 200, size, random_for(1))
+    batch = train_srt.sample_queries(views, 200, train_srt.Needs(size), random_for(1))
     assert torch.equal(batch.extras["all"], batch.colours)
     assert torch.equal(batch.extras["red"], batch.colours[..., 0].double() / 2)
     with pytest.raises(UserError, match=r"its depth is \[9, 21\], which does not fit"):

@@ -77,8 +77,7 @@ def test_folders_are_obeyed_and_weights_remember_through_a_second_run(tmp_path, 
     assert scored(second, tmp_path / "B", *FILES[script]) == (sorted(names["valid"][2:]), 2)
     entries = compare.read_entries([second.folder], None, None)
     assert (
-        "2 held-out items are left out"
-        in compare.Table(entries, compare.choose_columns(entries, None), {}, []).markdown()
+        "2 held-out items are left out" in compare.make_table(entries, compare.choose_columns(entries, None)).markdown()
     )
     assert "none can be scored" in second.refusal(tmp_path / "B", *FILES[script], "--eval-only", "--test")
 

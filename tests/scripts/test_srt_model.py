@@ -32,7 +32,7 @@ def tiny(model_type, *overrides):
     model = srt.SRT(config.model).eval()
     for weight in model.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
-    return config, model, srt.make_batch(srt.open_scenes(config.data, "train"), config, range(2), it=0)
+    return config, model, srt.make_batch(srt.open_scenes(config.data, "train"), model.needs, config, range(2), it=0)
 
 
 def random_poses(*shape):
@@ -75,7 +75,7 @@ def test_gta_checkpoints_give_their_own_output(name, tolerance):
         cameras.Cameras(given[key].double(), given["intrinsics"][None].double(), torch.tensor([[[32, 48]]]))
         for key in ("input_world_to_camera", "target_world_to_camera")
     )
-    colours = model.decode(model.encode(given["input_images"], inputs), targets, given["target_row_col"].long())
+    colours = model(srt.Batch(given["input_images"], inputs, targets, given["target_row_col"].long(), None))
     np.testing.assert_allclose(colours[0, :, :, 0].detach(), np.load(REFERENCE / name / "expected.npy"), atol=tolerance)
 
 
@@ -190,12 +190,14 @@ def test_training_uses_only_fused_attention_and_reaches_every_weight(model_type)
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
 @pytest.mark.parametrize("size", ["[16,24]", "[19,21]"])
-def test_a_whole_image_in_chunks_equals_its_sampled_pixels(model_type, size):
+def test_a_whole_image_in_chunks_equals_its_sampled_pixels(model_type, size, monkeypatch):
     config, model, _ = tiny(model_type, f"data.image_size={size}")
-    views, side = srt.pick_views(srt.open_scenes(config.data, "val"), config.data, 0), model.query_size
-    images = srt.render(model, views, views.targets, config, chunk=5 * 64)
+    views, side = srt.pick_views(srt.open_scenes(config.data, "val"), config.data, 0), model.needs.patch_size
+    with monkeypatch.context() as patched:
+        patched.setattr(srt, "QUERY_PIXELS", 4 * 64)
+        images = srt.render(model, views, views.targets, config)
     assert images.shape == views.target_images.shape
-    batch = default_collate([srt.sample_queries(views, 10_000, side, random_for(0))])
+    batch = default_collate([srt.sample_queries(views, 10_000, model.needs, random_for(0))])
     colours = model(batch).clamp(0, 1)
     for view in range(2):
         for query, (row, column) in enumerate(batch.corners[0, view].tolist()):
@@ -213,12 +215,14 @@ def test_scores_are_means_of_per_image_values():
         for predicted, truth in zip(srt.render(model, views, views.targets, config), views.target_images, strict=True):
             errors.append(np.mean((predicted.numpy() - truth.numpy() / 255) ** 2))
             guesses.append(np.mean((views.images.numpy().reshape(-1, 3).mean(0) - truth.numpy()) ** 2) / 255**2)
-    scores = srt.evaluate(model, scenes, config, torch.device("cpu"), None, full_scale=True)
+    scores = srt.evaluate(model, scenes, config, srt.Scoring(full_scale=True))
     assert scores["mse"] == pytest.approx(np.mean(errors), rel=1e-5)
     assert scores["psnr"] == pytest.approx(np.mean(-10 * np.log10(errors)), rel=1e-5)
     assert scores["psnr_mean_colour"] == pytest.approx(np.mean(-10 * np.log10(guesses)), rel=1e-5)
+    pooled = np.reshape(errors, (len(scenes), -1)).mean(1)
+    assert scores["psnr_pooled"] == pytest.approx(np.mean(-10 * np.log10(pooled)), rel=1e-5)
     config.data.num_points = 10_000  # every pixel
-    sampled = srt.evaluate(model, scenes, config, torch.device("cpu"), None, full_scale=False)
+    sampled = srt.evaluate(model, scenes, config, srt.Scoring(full_scale=False))
     assert sampled == pytest.approx({key: value for key, value in scores.items() if key != "ssim"}, rel=1e-5)
 
 
@@ -232,14 +236,14 @@ def test_every_config_needs_its_data_and_can_use_the_demos_instead(name):
     with pytest.raises(UserError, match=r"no data path.*(gs|https)://"):
         srt.open_scenes(load_config(srt.Config, CONFIGS / f"{name}.yaml").data, "train")
     config = load_config(srt.Config, CONFIGS / f"{name}.yaml", ["data.dataset=demo"])
-    batch = srt.make_batch(srt.open_scenes(config.data, "train"), config, range(1), it=0)
+    batch = srt.make_batch(srt.open_scenes(config.data, "train"), srt.Needs(), config, range(1), it=0)
     height, width = (side >> config.data.downsample for side in config.data.image_size)
     assert batch.images.shape == (1, config.data.num_input_views, height, width, 3)
 
 
 def test_an_evaluation_leaves_no_workers_behind():
     config, model, _ = tiny("tsrt", "training.num_workers=2")
-    assert srt.evaluate(model, srt.open_scenes(config.data, "val"), config, torch.device("cpu"), None, False)
+    assert srt.evaluate(model, srt.open_scenes(config.data, "val"), config, srt.Scoring(full_scale=False))
     assert multiprocessing.active_children() == []
 
 

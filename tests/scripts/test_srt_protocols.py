@@ -31,12 +31,12 @@ def test_the_perceptual_term_is_the_lpips_of_the_rendered_squares(model_type, vg
     words = "data.image_size=[16,16]", "data.num_points=512", "training.perceptual_weight=0.5"
     config = settings(*words, f"model.model_type={model_type}", f"training.vgg={vgg}")
     scenes = srt.open_scenes(config.data, "train")
-    batch = srt.make_batch(scenes, config, range(1), 0)
     model = srt.SRT(config.model).eval()
+    batch = srt.make_batch(scenes, model.needs, config, range(1), 0)
     predicted = model(batch)
     losses = srt.compute_loss(predicted, batch, config.training)
 
-    size = model.query_size
+    size = model.needs.patch_size
     images, truth = (
         torch.stack([srt.join_patches(x, 16, 16, size) for x in each[0]]) for each in (predicted, batch.colours / 255)
     )
@@ -48,7 +48,7 @@ def test_the_perceptual_term_is_the_lpips_of_the_rendered_squares(model_type, vg
 
 def test_too_few_points_for_a_perceptual_term_are_refused():
     with pytest.raises(UserError, match=r"data.num_points of at least 512"):
-        settings("training.perceptual_weight=1")
+        srt.check_points(settings("training.perceptual_weight=1"), srt.Needs())
 
 
 def test_nmr_can_take_every_view_as_the_input(tmp_path):

@@ -185,7 +185,7 @@ def test_other_lenses_of_captures_and_other_textures_of_meshes_are_other_data(tm
         write_obj(tmp_path / name)
         quadrants().rotate(turn).save(tmp_path / name / "skin.png")
         splits = folder_meshes(str(tmp_path / name), str(tmp_path / "cache"), 4).values()
-        return captures.cameras(), shape_contents([shape for split in splits for shape in split])
+        return captures.contents(), shape_contents([shape for split in splits for shape in split])
 
     for number, (first, same, other) in enumerate(
         zip(contents_of("a", 70, 0), contents_of("b", 70, 0), contents_of("c", 35, 90), strict=True)
