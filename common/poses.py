@@ -18,11 +18,13 @@ from PIL import ExifTags, ImageOps
 
 from common.core.device import cores
 from common.core.errors import printable, reading, require, run_main
+from common.core.files import find_files
 from common.core.ranks import progress, warn
-from common.formats.capture import SUFFIXES, largest, list_photos
+from common.formats.capture import SUFFIXES, is_photo, largest, reduction
 from common.formats.images import as_rgb, open_image
 from common.formats.video import read_video
 
+KINDS = (*SUFFIXES, ".heic", ".heif", ".hif", ".avif")
 LEAST_PHOTOS = 3
 ALL_PAIRS = 100  # up to so many photos, each is matched with every other, as their names may be in no order
 FEATURE_SIDE = 1600  # pixels; to find features, larger photos are reduced to this, and small ones doubled up to it
@@ -56,38 +58,60 @@ def parse_args() -> argparse.Namespace:
 # ---- Upright pictures ------------------------------------------------------------------------------------------------
 
 
+def find_photos(source: Path) -> tuple[Path, list[Path]]:
+    """The folder of the photos, and those in and below it. All its other files are named."""
+    files = [path for path in find_files(source) if path.is_file()]
+    pictures = [path for path in files if path.suffix.lower() in KINDS]
+    is_capture = not any(path.parent == source for path in pictures) and largest(source, "images")
+    folder = is_capture or source
+    pictures = [
+        path for path in pictures if path.is_relative_to(folder) and reduction(path.parent) <= reduction(folder)
+    ]
+    photos = [path for path in pictures if is_photo(path.relative_to(folder))] or pictures
+    others = [str(path.relative_to(source)) for path in sorted(set(files) - set(photos))]
+    unused = f"{len(others)} other files are not used: {', '.join(others[:8])}{', ...' * (len(others) > 8)}"
+    problem = f"{folder} has {len(photos)} photos ({' '.join(KINDS)}), and at least {LEAST_PHOTOS} are needed"
+    require(len(photos) >= LEAST_PHOTOS, f"{problem}; {unused}" if others else problem)
+    if others:
+        warn(unused)
+    return folder, photos
+
+
 def copy_photos(source: Path, images: Path) -> None:
     """Poses refer to stored pixels, so a photo that a phone has only flagged as turned is really turned."""
-    folder = source if list_photos(source) else largest(source, "images") or source
-    paths = list_photos(folder)
-    others = sorted({path.suffix for path in folder.iterdir()} - {path.suffix for path in paths} - {""})
-    problem = f"{folder} has {len(paths)} photos, and at least {LEAST_PHOTOS} are needed"
-    kinds = f"; its {', '.join(others)} files are not among {', '.join(SUFFIXES)}" if others else ""
-    require(len(paths) >= LEAST_PHOTOS, problem + kinds)
-    for path in progress(paths, "copying photos"):
+    from pi_heif import register_heif_opener
+
+    register_heif_opener()
+    folder, photos = find_photos(source)
+    for path in progress(photos, "copying photos"):
+        copy = images / path.relative_to(folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
         with reading(path), open_image(path) as image:
             image.load()
-            is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
-            if image.format not in ("JPEG", "MPO", "PNG"):  # COLMAP reads no WebP, and turns no TIFF
-                as_rgb(ImageOps.exif_transpose(image)).save(images / f"{path.name}.png")
-            elif is_upright:
-                shutil.copyfile(path, images / path.name)
-            else:
-                upright = ImageOps.exif_transpose(image)
-                upright.save(images / path.name, quality=95, exif=upright.getexif())
+            is_plain = image.format in ("JPEG", "MPO", "PNG") and path.suffix.lower() in SUFFIXES
+            if is_plain and image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
+                shutil.copyfile(path, copy)
+                continue
+            upright = ImageOps.exif_transpose(image)
+            if not is_plain:  # COLMAP reads no HEIC or WebP, and turns no TIFF
+                copy = copy.with_name(copy.name + (".jpg" if image.format in ("HEIF", "AVIF") else ".png"))
+            as_rgb(upright).convert("RGB" if copy.suffix == ".jpg" else None).save(
+                copy, quality=95, exif=upright.getexif()
+            )
 
 
 def take_frames(video: Path, images: Path, most: int) -> None:
     for number, frame in read_video(video, most):
         frame.save(images / f"frame_{number:06d}.jpg", quality=95, subsampling=0)
-    count = len(list_photos(images))
+    count = len(find_files(images))
     require(count >= LEAST_PHOTOS, f"the camera hardly moves in {video}, which gives {count} views; {ADVICE}")
 
 
 def lens_of(path: Path) -> tuple:
     """Photos that agree in this share one camera."""
     with open_image(path) as image:
-        return image.size, image.getexif().get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.FocalLength)
+        focal_length = image.getexif().get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.FocalLength)
+        return image.size, focal_length, path.resolve().parent
 
 
 # ---- Structure from motion -------------------------------------------------------------------------------------------
@@ -109,7 +133,7 @@ def find_features(database: Path, images: Path, names: list[str]) -> None:
         pycolmap.import_images(database, images, pycolmap.CameraMode.SINGLE, group)
     options = pycolmap.FeatureExtractionOptions(max_image_size=FEATURE_SIDE, num_threads=cores())
     options.sift.max_num_features = MOST_FEATURES
-    longest_side = max(max(size) for size, _ in by_lens)
+    longest_side = max(max(size) for size, *_ in by_lens)
     options.sift.first_octave = -1 if 2 * longest_side <= FEATURE_SIDE else 0
     for batch in progress(in_batches(names, 4 * cores()), "finding features"):
         pycolmap.extract_features(database, images, batch, extraction_options=options)
@@ -172,7 +196,7 @@ def find_poses(images: Path, scratch: Path, all_pairs: bool) -> Any:
     import pycolmap
 
     pycolmap.logging.minloglevel = pycolmap.logging.FATAL.value
-    paths = sorted(images.iterdir())
+    paths = find_files(images)
 
     # COLMAP's lists of pairs cannot hold a space, so it sees the photos under their numbers.
     numbered = {f"{number:06d}{path.suffix}": path for number, path in enumerate(paths)}
@@ -190,12 +214,12 @@ def find_poses(images: Path, scratch: Path, all_pairs: bool) -> Any:
     needed = max(LEAST_PHOTOS, len(paths) / 4)
     require(placed >= needed, f"only {placed} of {len(paths)} photos could be placed; {ADVICE}")
     for image in model.images.values():
-        image.name = numbered[image.name].name
+        image.name = numbered[image.name].relative_to(images).as_posix()
     return model
 
 
 def report(model: Any, out: Path) -> None:
-    names = {path.name for path in (out / "images").iterdir()}
+    names = {path.relative_to(out / "images").as_posix() for path in find_files(out / "images")}
     missing = sorted(names - {image.name for image in model.images.values() if image.has_pose})
     if missing:
         warn(f"{len(missing)} photos could not be placed, and are not used: {', '.join(missing[:8])}")
@@ -230,7 +254,7 @@ def main() -> None:
         all_pairs = args.all_pairs
         if args.source.is_dir():
             copy_photos(args.source, capture / "images")
-            all_pairs |= len(list_photos(capture / "images")) <= ALL_PAIRS
+            all_pairs |= len(find_files(capture / "images")) <= ALL_PAIRS
         else:
             take_frames(args.source, capture / "images", args.frames)
         model = find_poses(capture / "images", Path(scratch, "colmap"), all_pairs)

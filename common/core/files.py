@@ -136,7 +136,7 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def find_files(root: Path, suffixes: Collection[str]) -> list[Path]:
+def find_files(root: Path, suffixes: Collection[str] | None = None) -> list[Path]:
     """The files in a tree of folders, sorted. Links are followed, and hidden names are left out."""
     found = []
     seen = set()
@@ -144,5 +144,5 @@ def find_files(root: Path, suffixes: Collection[str]) -> list[Path]:
         seen.add(os.path.realpath(folder))
         shown = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         folders[:] = [name for name in shown if os.path.realpath(os.path.join(folder, name)) not in seen]
-        found += [Path(folder, name) for name in names if name[0] != "." and Path(name).suffix.lower() in suffixes]
-    return sorted(found)
+        found += [Path(folder, name) for name in names if name[0] != "."]
+    return sorted(path for path in found if suffixes is None or path.suffix.lower() in suffixes)

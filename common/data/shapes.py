@@ -23,13 +23,14 @@ from common.core.loader import SPLITS, random_for, random_subset, read_or_replac
 from common.data import demo_shapes, fitting
 from common.data.cache import Made, Prepared, Recipe, digest_of, digest_of_code, fill_cache, load_array, prepare
 from common.data.fitting import fit_mesh, place_cubes, sample_nodes
-from common.formats import clouds, gltf, meshes, primx
+from common.formats import clouds, gltf, meshes, obj, ply, polygons, primx
 from common.formats.assets import Assets
 from common.formats.primx import IN_PLACE, map_primitives, read_cubes
 from common.geometry import outlines, primitives, surfaces, voxels
 from common.geometry.primitives import Primitives
 
 MESH_POINTS = 15_000  # as many as PointFlow's files have
+MESH_READERS = meshes, gltf, obj, ply, polygons, surfaces  # an edit to one renews what is cached
 OUTLYING = 10  # times as far from the middle as three quarters of the clouds reach
 PLAIN_SPLIT_FOLDER = "train(ing)?|val(id|idation)?|test(ing)?"  # all that runs without marks know
 SYNSETS = {  # of the ShapeNet categories that papers use
@@ -235,7 +236,7 @@ def folder_clouds(
     category = {source: folder_labels(source.relative_to(root), history.ignores_lists)[0] for source in sources}
     chosen = chosen_categories(categories, set(category.values()))
     cache = Path(cache_dir).expanduser().resolve()
-    settings = f"points {MESH_POINTS} {digest_of_code(clouds, meshes, gltf, surfaces, outlines)}"
+    settings = f"points {MESH_POINTS} {digest_of_code(*MESH_READERS, clouds, outlines)}"
     recipe = Recipe(cache, settings, partial(_convert, cache))
     ready = prepare(recipe, root, [source for source in sources if category[source] in chosen])
     shapes = [
@@ -329,11 +330,11 @@ def measure_points(clouds: Sequence[Shape]) -> tuple[Tensor, Tensor]:
 
 # An edit to the fitting code gives new fits by itself. To keep the old ones, set FIT_CODE to `fitting_code()`.
 FIT_VERSION = 2
-FIT_CODE = "65ac3cfd93e65c515e1af519ad259204"  # the code that makes the fits of this version
+FIT_CODE = "68a95a170cf7a7672e98b359fe379d15"  # the code that makes the fits of this version
 
 
 def fitting_code() -> str:
-    return digest_of_code(meshes, gltf, surfaces, voxels, primitives, fitting)
+    return digest_of_code(*MESH_READERS, voxels, primitives, fitting)
 
 
 def _fit_file(cache: Path, count: int, version: str, source: Path, assets: meshes.Assets) -> Made:
@@ -342,7 +343,7 @@ def _fit_file(cache: Path, count: int, version: str, source: Path, assets: meshe
         return Made(source, len(centres), outlines.outline_of_points(centres))
     with reading(source):
         mesh = meshes.read_mesh(source, assets)
-        settings = " ".join([digest_of(source.read_bytes()), str(count), version])
+        settings = " ".join([digest_of(source.read_bytes()), str(count), version, *["anew"] * assets.is_read_anew])
     file = cache / f"{digest_of(settings.encode(), *assets.values())}.pt"
     outline = outlines.outline_of_mesh(mesh.triangles)
     with suppress(UserError):  # it is not there, or damaged

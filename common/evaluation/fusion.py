@@ -17,8 +17,8 @@ from torch import Tensor
 from common.core.errors import require
 from common.core.loader import evenly_spaced
 from common.core.ranks import progress, say
-from common.formats.clouds import write_ply
 from common.formats.meshes import write_glb
+from common.formats.ply import write_ply
 from common.geometry import camera_paths
 from common.geometry.cameras import Camera, poses_of, rigid
 from common.geometry.surfaces import without_specks

@@ -9,14 +9,20 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from common.core.errors import require
-from common.formats.images import MAX_PIXELS, as_rgb
+from common.formats.images import MAX_PIXELS, as_rgb, open_image
 
 MAX_BYTES = 2**31
-ALL_MATERIALS = "*.mtl"  # the name under which several material files are kept as one
+
+
+def as_text(name: bytes) -> str:
+    """A file's name from a mesh, which states no encoding."""
+    from trimesh.util import decode_text
+
+    return decode_text(name)
 
 
 def _is_broken_image(path: Path) -> bool:
-    """Such as the pointer that Git LFS leaves. trimesh would drop it in silence."""
+    """Such as the pointer that Git LFS leaves."""
     if path.suffix.lower() not in Image.registered_extensions():
         return False
     with suppress(UnidentifiedImageError, Image.DecompressionBombError), Image.open(path):
@@ -31,13 +37,13 @@ class Assets(dict[str, bytes]):
         self.folders = [path.parent]
         self.tried = [path]
         self.absent: list[str] = []
+        self.is_read_anew = False  # the mesh has something that fits without this mark lack, such as a texture's offset
+        self._images: dict[str, Image.Image] = {}
         self._decoded: dict[int, tuple[Image.Image, np.ndarray]] = {}
 
     def get(self, name: str) -> bytes:  # type: ignore[override]
-        if name == ALL_MATERIALS:
-            return super().__getitem__(name)
         written = name.strip().replace("\\", "/")
-        names = [written, unquote(written), Path(written).name, *written.split()[-1:]]  # the last: after MTL options
+        names = [written, unquote(written), Path(written).name]
         for path in dict.fromkeys(folder / name for name in names for folder in self.folders):
             self.tried.append(path)
             if path.is_file() and not _is_broken_image(path):
@@ -50,7 +56,12 @@ class Assets(dict[str, bytes]):
         self.absent.append(name)
         raise FileNotFoundError(None, f"{name} is missing")
 
-    __getitem__ = get
+    def image(self, name: str) -> Image.Image | None:
+        """None if it is missing, which is noted."""
+        with suppress(FileNotFoundError):
+            content = self.get(name)
+            return self._images.setdefault(name, open_image(content))
+        return None
 
     def pixels(self, image: Image.Image) -> np.ndarray:
         """A texture as [H, W, 3] uint8, decoded once however many materials use it."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from common.core.errors import UserError, reading, require
+from common.formats import ply
 from common.formats.images import open_image
 from common.geometry.cameras import Camera
 
@@ -54,14 +55,15 @@ def make_camera(
     pinhole: Sequence[float],
     distortion: Sequence[float] = (0, 0, 0, 0, 0, 0),
 ) -> Camera:
-    """Check a camera, whose `pinhole` is in pixels of an image of the stated size."""
+    """Check a camera, whose `pinhole` is in pixels of an image of the stated size. A lost pose is NaN."""
     require(np.isfinite([*stated_width_height, *pinhole, *distortion]).all(), "its intrinsics are not finite")
     require(min(*stated_width_height, *pinhole[:2]) > 0, "its camera's size and focal length must be positive")
-    require(np.isfinite(camera_to_world).all(), "its pose is not finite")
-    u, scales, vh = np.linalg.svd(camera_to_world[:3, :3])
-    require(scales[2] > 0.98 * scales[0], "its pose is not a rotation: it is stretched or sheared")
-    require(np.linalg.det(u @ vh) > 0, "its pose is mirrored")
-    pose = np.c_[u @ vh, camera_to_world[:3, 3]]
+    pose = np.full((3, 4), np.nan)
+    if np.isfinite(camera_to_world).all():
+        u, scales, vh = np.linalg.svd(camera_to_world[:3, :3])
+        require(scales[2] > 0.98 * scales[0], "its pose is not a rotation: it is stretched or sheared")
+        require(np.linalg.det(u @ vh) > 0, "its pose is mirrored")
+        pose = np.c_[u @ vh, camera_to_world[:3, 3]]
     width, height = map(math.ceil, stated_width_height)
     in_whole_pixels = np.divide(pinhole, np.tile(stated_width_height, 2)) * (width, height, width, height)
     return Camera(pose, (height, width), in_whole_pixels, np.array(distortion, float))
@@ -135,10 +137,8 @@ def in_listed_order(paths: list[Path], count: int) -> list[Path | None] | None:
 
 def read_points(path: Path) -> np.ndarray:
     """The points [N, 3] of a PLY."""
-    import trimesh
-
     with reading(path):
-        return np.asarray(getattr(trimesh.load(path, process=False), "vertices", np.zeros((0, 3))))
+        return ply.read_points(path.read_bytes()).astype(float)
 
 
 def largest(root: Path, name: str) -> Path | None:

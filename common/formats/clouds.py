@@ -1,18 +1,17 @@
 """Point clouds in .npy, .xyz and .ply files, and the surfaces of meshes. Columns after the third are ignored."""
 
-import io
 import re
+from codecs import BOM_UTF8
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from common.core.errors import reading, require
 from common.core.files import npy_bytes, write_atomically
 from common.core.loader import random_for
-from common.formats import meshes
-from common.formats.meshes import ply_counts
+from common.formats import meshes, ply
+from common.formats.ply import write_ply
 from common.geometry.surfaces import sample_surface
 
 SUFFIXES = (".npy", ".xyz", *meshes.SUFFIXES)
@@ -50,20 +49,11 @@ def _read_xyz(path: Path) -> np.ndarray:
     return np.loadtxt(rows, delimiter=delimiter, usecols=range(3), ndmin=2)
 
 
-def _ply_counts(path: Path) -> dict[bytes, int]:
-    with open(path, "rb") as file:
-        return ply_counts(file.read(2**16))
-
-
-def _read_ply(path: Path, count: int) -> np.ndarray:
-    import trimesh
-
-    require(count, "it has no points")
-    _check_count(count)
-    mended = re.sub(rb"element face 0\s+(?=element|end_header)", b"", path.read_bytes(), count=1)  # as PCL writes
-    content: Any = trimesh.exchange.ply.load_ply(io.BytesIO(mended), skip_materials=True)
-    require(content["vertices"].shape == (count, 3), f"it does not hold the {count:,} points that its header names")
-    return content["vertices"]
+def _valid(points: np.ndarray) -> np.ndarray:
+    """A depth camera marks a pixel without a return as NaN or infinite."""
+    points = points[np.isfinite(points).all(1)]
+    require(len(points), "it has no points")
+    return points
 
 
 def read_geometry(path: Path, assets: meshes.Assets | None = None) -> np.ndarray:
@@ -73,9 +63,13 @@ def read_geometry(path: Path, assets: meshes.Assets | None = None) -> np.ndarray
     if suffix == ".npy":
         return map_npy(path)
     if suffix == ".xyz":
-        return _read_xyz(path)
-    if suffix == ".ply" and not (counts := _ply_counts(path)).get(b"face"):
-        return _read_ply(path, counts.get(b"vertex", 0))
+        return _valid(_read_xyz(path))
+    if suffix == ".ply":
+        with open(path, "rb") as file:
+            start = file.read(ply.HEADER_BYTES).removeprefix(BOM_UTF8)
+        if not ply.has_faces(start):
+            _check_count(ply.counts(start).get(b"vertex", 0))
+            return _valid(ply.read_points(path.read_bytes().removeprefix(BOM_UTF8)))
     return meshes.read_mesh(path, assets).triangles
 
 
@@ -104,18 +98,6 @@ def read_embedding(path: Path) -> np.ndarray:
 
 def embedding_beside(shape: Path) -> np.ndarray:
     return read_embedding(shape.with_suffix(EMBEDDING))
-
-
-def write_ply(path: Path, points: np.ndarray, colours: np.ndarray | None = None, double: bool = False) -> None:
-    """Points [N, 3], with colours [N, 3] in [0, 1] if they are given. Without trimesh, which a demo does not need."""
-    kind = "double" if double else "float"
-    columns = {f"{kind} {axis}": x.astype("<f8" if double else "<f4") for axis, x in zip("xyz", points.T, strict=True)}
-    if colours is not None:
-        levels = (colours * 255).round().astype(np.uint8)
-        columns |= dict(zip(("uchar red", "uchar green", "uchar blue"), levels.T, strict=True))
-    header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(points)}"]
-    header += [*(f"property {name}" for name in columns), "end_header\n"]
-    write_atomically(path, "\n".join(header).encode() + np.rec.fromarrays(list(columns.values())).tobytes())
 
 
 def write_samples(folder: Path, clouds: np.ndarray) -> None:

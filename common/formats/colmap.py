@@ -26,9 +26,11 @@ TERMS = {  # of the camera models that are pinholes with OpenCV's distortion
 }
 PINHOLES = tuple(TERMS)
 MODELS = (*PINHOLES[:5], "OPENCV_FISHEYE", "FULL_OPENCV", "FOV", "SIMPLE_RADIAL_FISHEYE", "RADIAL_FISHEYE")
-MODELS += ("THIN_PRISM_FISHEYE",)  # by their numbers in binary files
-PARAMETER_COUNTS = (3, 4, 4, 5, 8, 8, 12, 5, 4, 5, 12)
+MODELS += ("THIN_PRISM_FISHEYE", "RAD_TAN_THIN_PRISM_FISHEYE", "SIMPLE_DIVISION", "DIVISION", "SIMPLE_FISHEYE")
+MODELS += ("FISHEYE", "EUCM", "EQUIRECTANGULAR")  # by their numbers in binary files
+PARAMETER_COUNTS = (3, 4, 4, 5, 8, 8, 12, 5, 4, 5, 12, 16, 4, 5, 3, 4, 6, 2)
 UNDISTORT = "cameras are not supported; run `colmap image_undistorter` first"
+PANORAMA = "cameras are not supported; cut each panorama into pinhole views, and find the poses of those"
 
 
 class Lens(NamedTuple):
@@ -179,6 +181,7 @@ def _sparse_points(folder: Path, suffix: str) -> np.ndarray:
 
 def _intrinsics(lens: Lens) -> tuple[list[float], list[float]]:
     """The pinhole and the distortion, as `make_photo` takes them."""
+    require(lens.model not in ("EQUIRECTANGULAR", "SPHERE"), f"{lens.model} {PANORAMA}")
     require(lens.model in TERMS, f"{lens.model} {UNDISTORT}")
     names = TERMS[lens.model].split()
     require(len(lens.parameters) == len(names), f"a {lens.model} camera needs {len(names)} parameters")
@@ -191,6 +194,8 @@ def _intrinsics(lens: Lens) -> tuple[list[float], list[float]]:
 def _camera_to_world(pose: Pose) -> np.ndarray:
     from scipy.spatial.transform import Rotation
 
+    if not np.isfinite(pose.world_to_camera).all():
+        return np.full((3, 4), np.nan)
     quaternion, translation = np.split(np.array(pose.world_to_camera), [4])
     require(0.9 < np.linalg.norm(quaternion) < 1.1, f"the rotation of {pose.name} is not a unit quaternion")
     to_world = Rotation.from_quat(quaternion, scalar_first=True).as_matrix().T

@@ -15,11 +15,12 @@ from PIL import Image, UnidentifiedImageError
 from common.core.errors import require
 from common.formats.assets import Assets
 from common.formats.images import as_rgb, open_image
-from common.geometry.surfaces import COLOUR, MATERIAL, PLAIN, Mesh, srgb_to_linear
+from common.geometry.surfaces import COLOUR, MATERIAL, PLAIN, REPEAT, Mesh, Texture, srgb_to_linear
 
 COMPONENTS = {5120: "i1", 5121: "u1", 5122: "<i2", 5123: "<u2", 5125: "<u4", 5126: "<f4"}
 WIDTHS = {"SCALAR": 1, "VEC2": 2, "VEC3": 3, "VEC4": 4, "MAT4": 16}
 TRIANGLES, STRIP, FAN = 4, 5, 6
+WRAPS = {33071: "clamp", 33648: "mirror"}
 LINEAR_PLAIN = np.r_[srgb_to_linear(np.array(PLAIN[COLOUR])), PLAIN[MATERIAL]]
 MAX_ELEMENTS = 100_000_000  # of an accessor, which need not be backed by any bytes
 UNREADABLE = {  # extensions without which the geometry is wrong
@@ -183,7 +184,7 @@ class Document:
             uv = self._uv(reference, attributes)
             if uv is not None:
                 uvs.append(uv[corners])
-                usable.append((range(len(corners)), channels, image))
+                usable.append(Texture(range(len(corners)), channels, image, self._wrap(reference)))
         if len(uvs) == 2 and np.array_equal(*uvs):
             uvs.pop()
         uv = np.concatenate(uvs or [np.zeros((len(corners), 3, 2))], -1)
@@ -199,6 +200,13 @@ class Document:
         weights = np.hstack([self.accessor(attributes[f"WEIGHTS_{each}"], is_unit=True) for each in sets])
         weights = weights / np.maximum(weights.sum(1, keepdims=True), 1e-12)  # rounding leaves their sum off 1
         return np.einsum("vj,vjrc->vrc", weights, joints[chosen])
+
+    def _wrap(self, reference: dict[str, Any]) -> tuple[str, str]:
+        number = self.tree["textures"][reference["index"]].get("sampler")
+        sampler = {} if number is None else self.tree["samplers"][number]
+        across, along = (WRAPS.get(sampler.get(axis, 0), "repeat") for axis in ("wrapS", "wrapT"))
+        self.assets.is_read_anew |= (across, along) != REPEAT
+        return across, along
 
     def _uv(self, reference: dict[str, Any], attributes: dict[str, int]) -> np.ndarray | None:
         """The vertices' places [V, 2] in the texture that a material refers to, with v up."""

@@ -1,10 +1,13 @@
 """Find out what kind of capture a folder holds, and read it."""
 
+from functools import cache
 from pathlib import Path
+
+import numpy as np
 
 from common.core.errors import require
 from common.core.ranks import say, warn
-from common.formats.capture import Capture, Photo, find_file, largest, list_photos
+from common.formats.capture import SUFFIXES, Capture, Photo, largest, list_photos
 from common.formats.colmap import find_models, read_colmap
 from common.formats.llff import read_llff
 from common.formats.transforms_json import read_transforms
@@ -51,12 +54,7 @@ def read_capture(root: Path, format: str = "auto", colmap_path: str | None = Non
     readers = {"transforms": read_transforms, "colmap": lambda root: read_colmap(root, colmap_path), "llff": read_llff}
     capture = readers[format](root)
     capture.photos.sort(key=lambda photo: photo.name)
-    capture.photos = [photo if photo.mask else _with_mask_beside(photo) for photo in capture.photos]
-    masks = largest(root, "masks")
-    if masks:
-        capture.photos = [photo._replace(mask=photo.mask or _find_mask(root, masks, photo)) for photo in capture.photos]
-        problem = f"no file in {masks} is named after a photo"
-        require(any(photo.mask for photo in capture.photos), f"{problem}; rename the masks, or else that folder")
+    capture.photos = _with_masks(root, _without_lost(root, capture.photos))
     masked = sum(photo.mask is not None for photo in capture.photos)
     skipped = len(capture.skipped)
     if not quiet:
@@ -68,17 +66,42 @@ def read_capture(root: Path, format: str = "auto", colmap_path: str | None = Non
     return capture
 
 
-def _with_mask_beside(photo: Photo) -> Photo:
-    """instant-ngp keeps a.jpg's mask in dynamic_mask_a.png, and COLMAP in a.jpg.png."""
-    path = Path(str(photo.source))
-    for name, is_inverted in ((f"dynamic_mask_{path.stem}.png", True), (f"{path.name}.png", False)):
-        if path.with_name(name).is_file():
-            return photo._replace(mask=path.with_name(name), mask_is_inverted=is_inverted)
-    return photo
+def _without_lost(root: Path, photos: list[Photo]) -> list[Photo]:
+    """A tracker leaves infinities or NaNs where it lost its way."""
+    lost = [photo.name for photo in photos if np.isnan(photo.camera.camera_to_world).any()]
+    require(len(lost) < len(photos), f"{root}: no pose is finite")
+    if lost:
+        warn(f"{root}: {len(lost)} photos are left out, as their poses are not finite: {', '.join(lost[:8])}")
+    return [photo for photo in photos if photo.name not in lost]
 
 
-def _find_mask(root: Path, masks: Path, photo: Photo) -> Path | None:
-    path = Path(str(photo.source))
-    below = path.relative_to(root).parts if path.is_relative_to(root) else (path.name,)
-    places = [masks.joinpath(*below), masks.joinpath(*below[1:]), masks / Path(photo.name).name]
-    return find_file([place for place in places if place != masks])
+def _with_masks(root: Path, photos: list[Photo]) -> list[Photo]:
+    """Those that the files do not name lie beside their photos, or in masks/."""
+    masks = largest(root, "masks")
+    sources = {photo.source for photo in photos}
+
+    @cache
+    def pictures_in(folder: Path) -> dict[str, Path]:
+        found = sorted(folder.glob("*"), key=lambda path: path.suffix == ".png")  # which wins among namesakes
+        return {path.stem.lower(): path for path in found if path.suffix.lower() in SUFFIXES and path not in sources}
+
+    def with_mask(photo: Photo) -> Photo:
+        path = Path(str(photo.source))
+        stem, name = path.stem.lower(), path.name.lower()
+        if inverted := pictures_in(path.parent).get(f"dynamic_mask_{stem}"):  # instant-ngp's
+            return photo._replace(mask=inverted, mask_is_inverted=True)
+        stems = [name, *(f"{start}{sign}mask" for start in (name, stem) for sign in "._-")]
+        places = [(path.parent, each) for each in stems]
+        if masks:
+            below = path.parent.relative_to(root).parts if path.is_relative_to(root) else ()
+            folders = masks.joinpath(*below), masks.joinpath(*below[1:]), masks
+            listed = Path(photo.name)  # a reduced copy may have been renamed
+            places += [(folder, each) for folder in folders for each in (*stems, stem)]
+            places += [(masks, listed.name.lower()), (masks, listed.stem.lower())]
+        found = (pictures_in(folder).get(each) for folder, each in places)
+        return photo._replace(mask=next(filter(None, found), None))
+
+    photos = [photo if photo.mask else with_mask(photo) for photo in photos]
+    problem = f"no file in {masks} is named after a photo; rename the masks, or else that folder"
+    require(not masks or any(photo.mask for photo in photos), problem)
+    return photos

@@ -135,6 +135,7 @@ def read_path(file: Path, size: tuple[int, int]) -> CameraPath:
         for number, frame in enumerate(top.get("camera_path", top.get("frames"))):
             with reading(f"frame {number}"):
                 stated = _viewers_camera(frame, top) if "camera_path" in top else read_camera(frame, top, size[::-1])
+                require(np.isfinite(stated[0]).all(), "its pose is not finite")
                 cameras.append(make_camera(*stated))
         require(cameras, "it lists no cameras")
         rate = top.get("fps")

@@ -10,6 +10,7 @@ import numpy as np
 COLOUR = slice(0, 3)  # of the five channels of paint
 MATERIAL = slice(3, 5)
 PLAIN = (0.6, 0.6, 0.6, 1.0, 0.0)  # sRGB, roughness and metallic where a file gives none
+REPEAT = "repeat", "repeat"
 
 
 def srgb_to_linear(colours: np.ndarray) -> np.ndarray:
@@ -20,11 +21,18 @@ def linear_to_srgb(colours: np.ndarray) -> np.ndarray:
     return np.where(colours <= 0.0031308, colours * 12.92, 1.055 * colours.clip(0) ** (1 / 2.4) - 0.055)
 
 
+class Texture(NamedTuple):
+    faces: range
+    channels: slice  # the factors that it multiplies
+    image: np.ndarray  # uint8
+    wrap: tuple[str, str] = REPEAT  # past its edges, along u and v: repeat, clamp or mirror
+
+
 class Mesh(NamedTuple):
     triangles: np.ndarray  # [F, 3, 3], with the scene's transforms applied
     factors: np.ndarray  # [F, 3, 5]: at each corner, the material's factors times the vertex's colour
     uv: np.ndarray  # [F, 3, 2]; or [F, 3, 4], if colour and material each have their own
-    textures: list[tuple[range, slice, np.ndarray]]  # faces, the factors that it multiplies, and a uint8 image
+    textures: list[Texture]
     is_linear: bool = False  # the factors' colours, as in glTF. Those of textures are always sRGB
 
 
@@ -34,7 +42,9 @@ def joined(parts: list[Mesh]) -> Mesh:
     textures = []
     start = 0
     for part in parts:
-        textures += [(range(start + f.start, start + f.stop), channels, image) for f, channels, image in part.textures]
+        textures += [
+            each._replace(faces=range(start + each.faces.start, start + each.faces.stop)) for each in part.textures
+        ]
         start += len(part.triangles)
     triangles = np.concatenate([part.triangles for part in parts])
     return Mesh(triangles, np.concatenate([part.factors for part in parts]), uv, textures, parts[0].is_linear)
@@ -51,18 +61,25 @@ def sample_surface(triangles: np.ndarray, count: int, rng: np.random.Generator) 
     return np.einsum("pc,pcx->px", rng.dirichlet(np.ones(3), count), triangles[faces]), faces
 
 
+def _wrapped(texels: np.ndarray, length: int, wrap: str) -> np.ndarray:
+    texels = texels.astype(int)
+    if wrap == "mirror":
+        return np.minimum(texels % (2 * length), (-1 - texels) % (2 * length))
+    return texels.clip(0, length - 1) if wrap == "clamp" else texels % length
+
+
 def paint(mesh: Mesh, faces: np.ndarray, barycentric: np.ndarray) -> np.ndarray:
-    """sRGB colour, roughness and metallic [P, 5] at points on `faces`. Textures are bilinear, and repeat."""
+    """sRGB colour, roughness and metallic [P, 5] at points on `faces`. Textures are bilinear."""
     values, uv = (np.einsum("pc,pcx->px", barycentric, corners[faces]) for corners in (mesh.factors, mesh.uv))
     order = np.argsort(faces)
-    for textured, channels, image in mesh.textures:
+    for textured, channels, image, (across, along) in mesh.textures:
         here = order[slice(*np.searchsorted(faces, [textured.start, textured.stop], sorter=order))]
         height, width = image.shape[:2]
         u, v = np.hsplit(uv[here, :2] if channels == COLOUR else uv[here, -2:], 2)
         y, down = np.divmod((1 - v) * height - 0.5, 1)
         x, right = np.divmod(u * width - 0.5, 1)
-        rows = [(y[:, 0] + i).astype(int) % height for i in (0, 1)]
-        columns = [(x[:, 0] + i).astype(int) % width for i in (0, 1)]
+        rows = [_wrapped(y[:, 0] + i, height, along) for i in (0, 1)]
+        columns = [_wrapped(x[:, 0] + i, width, across) for i in (0, 1)]
         top, bottom = (image[row, columns[0]] * (1 - right) + image[row, columns[1]] * right for row in rows)
         texels = (top * (1 - down) + bottom * down) / 255
         values[here, channels] *= srgb_to_linear(texels) if mesh.is_linear and channels == COLOUR else texels

@@ -5,7 +5,8 @@ import trimesh
 from common.core.errors import UserError
 from common.data.shapes import built_in_clouds, folder_clouds, measure_points, of_categories, rescaled
 from common.formats import clouds
-from common.formats.clouds import read_cloud, write_ply
+from common.formats.clouds import read_cloud
+from common.formats.ply import write_ply
 
 POINTS = np.arange(36, dtype=np.float32).reshape(12, 3) / 4
 ROWS = [" ".join(map(str, row)) for row in POINTS]

@@ -234,9 +234,7 @@ def test_a_uniformly_scaled_rotation_is_normalised(tmp_path):
     np.testing.assert_allclose(np.linalg.norm(all_rays(photos.cameras[0])[1], axis=1), 1)
 
 
-@pytest.mark.parametrize(
-    "columns, message", [([-1, 1, 1, 1], "mirrored"), ([1, 1, 1, np.nan], "not finite"), ([2, 1, 1, 1], "stretched")]
-)
+@pytest.mark.parametrize("columns, message", [([-1, 1, 1, 1], "mirrored"), ([2, 1, 1, 1], "stretched")])
 def test_other_poses_are_refused(tmp_path, columns, message):
     with pytest.raises(UserError, match=rf"\d\d.png: its pose .*{message}"):
         load(write_transforms(tmp_path, edit=times(columns)))
@@ -393,3 +391,8 @@ def test_of_colmaps_numbered_models_the_largest_is_read(tmp_path):
         write_colmap(tmp_path, views, place)
     assert len(read_capture(tmp_path).photos) == 9
     assert len(read_capture(tmp_path, colmap_path="sparse/0").photos) == 3
+
+
+def test_a_capture_without_a_finite_pose_is_refused(tmp_path):
+    with pytest.raises(UserError, match="no pose is finite"):
+        load(write_transforms(tmp_path, edit=times([1, 1, 1, np.nan])))

@@ -12,10 +12,11 @@ import trimesh
 from common.core.errors import UserError, reading
 from common.formats import primx
 from common.formats.clevr_tr import read_clevr_tr
-from common.formats.clouds import read_cloud, write_ply
+from common.formats.clouds import read_cloud
 from common.formats.meshes import read_mesh
 from common.formats.msn import read_msn
 from common.formats.nmr import read_nmr
+from common.formats.ply import write_ply
 from common.formats.posed_photos import read_capture
 from common.formats.re10k import read_re10k
 from common.geometry.primitives import Primitives

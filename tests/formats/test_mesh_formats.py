@@ -167,14 +167,10 @@ def test_a_concave_polygon_keeps_its_area_and_its_side_from_any_first_corner(tmp
 
 
 @pytest.mark.parametrize("kind", ["obj", "off", "ply", "binary.ply"])
-def test_polygons_of_mixed_sizes_are_read_or_refused_by_name(tmp_path, kind):
+def test_polygons_may_have_mixed_sizes(tmp_path, kind):
     path = tmp_path / f"a.{kind}"
     path.write_bytes(polygon_file(kind, [(x, y, 0) for x, y in DART + ELL], [range(4), range(3), range(4, 11)]))
-    if kind == "binary.ply":
-        with pytest.raises(UserError, match="mixed sizes"):
-            read_mesh(path)
-    else:
-        assert meshes.areas(read_mesh(path).triangles).sum() == pytest.approx(1 + 0.5 + 3)
+    assert meshes.areas(read_mesh(path).triangles).sum() == pytest.approx(1 + 0.5 + 3)
 
 
 RED_OBJ = "v 0 0 0 1 0 0\nv 1 0 0 1 0 0\nv 0 1 0 1 0 0\nvt 0 0\nf 1/1 2/1 3/1\n"

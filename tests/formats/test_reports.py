@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import shutil
+import struct
 
 import numpy as np
 import pycolmap
@@ -11,11 +12,16 @@ import pytest
 from PIL import Image
 
 import train_srt
+from common import poses
 from common.core.config import load_config
 from common.core.errors import UserError
+from common.formats import colmap
+from common.formats.assets import Assets
+from common.formats.clouds import read_cloud
 from common.formats.meshes import read_mesh
 from common.formats.posed_photos import read_capture
-from common.geometry.surfaces import paint
+from common.formats.video import read_video
+from common.geometry.surfaces import areas, paint
 from tests.capture_files import opened, write_colmap, write_transforms
 from tests.jobs import FIXTURES, ROOT
 
@@ -68,13 +74,99 @@ def clip_scores(root, *overrides):
     return train_srt.evaluate(train_srt.SRT(config.model), scenes, config, train_srt.Scoring(full_scale=True))
 
 
+def check_solid(path, expected):
+    triangles = read_mesh(path).triangles
+    found = len(triangles), areas(triangles).sum(), np.linalg.det(triangles).sum() / 6
+    assert found == pytest.approx([expected[key] for key in ("triangles", "area", "volume")])
+
+
+def check_cloud(path, expected):
+    assert sorted(read_cloud(path, 1).tolist()) == sorted(expected["cloud"])
+
+
+def check_video(path, expected):
+    for _, frame in read_video(path, 9):
+        found = np.asarray(frame)[: expected["top_rows"]["rows"]].mean((0, 1))
+        colour = np.array(expected["top_rows"]["colour"])
+        assert found / found.max() == pytest.approx(colour / colour.max(), abs=0.15)
+
+
+CHECKS = {"photos": check_capture, "faces": check_mesh, "triangles": check_solid, "cloud": check_cloud}
+CHECKS |= {"top_rows": check_video}
+
+
 @pytest.mark.parametrize("path, expected", CASES)
-def test_a_report_gives_what_is_expected(path, expected):
+def test_a_report_gives_what_is_expected(path, expected, tmp_path, monkeypatch, capsys):
     if "refusal" in expected:
         with pytest.raises(UserError, match=re.compile(expected["refusal"], re.IGNORECASE)):
-            clip_scores(path, *expected.get("overrides", ()))
+            read_capture(path) if (path / "sparse").exists() else clip_scores(path, *expected.get("overrides", ()))
+    elif "registered" in expected:
+        monkeypatch.setattr("sys.argv", ["poses", str(path), str(tmp_path / "out")])
+        poses.main()
+        capture = read_capture(tmp_path / "out")
+        assert len({photo.source for photo in capture.photos}) == expected["registered"]
+        assert not any(photo.mask for photo in capture.photos)
     else:
-        (check_capture if "photos" in expected else check_mesh)(path, expected)
+        next(check for key, check in CHECKS.items() if key in expected)(path, expected)
+    assert re.search(expected.get("warning", r"\A\Z"), capsys.readouterr().err, re.IGNORECASE)
+
+
+def test_every_lens_of_colmaps_is_known_by_its_number():
+    for name, number in pycolmap.CameraModelId.__members__.items():
+        if int(number) >= 0:
+            count = len(pycolmap.Camera.create_from_model_id(1, number, 9, 9, 9).params)
+            assert (colmap.MODELS[int(number)], colmap.PARAMETER_COUNTS[int(number)]) == (name, count)
+
+
+@pytest.mark.parametrize("kind", ["ascii", "binary_little_endian", "binary_big_endian"])
+def test_a_ply_of_mixed_polygons_with_colours_and_other_lists(tmp_path, kind):
+    header = f"ply\r\nformat {kind} 1.0\r\nobj_info \xcf end_header\r\nelement vertex 5\r\n"
+    header += (
+        "property double x\nproperty list uint8 int16 views\nproperty float y\nproperty float32 z\nelement face 2\n"
+    )
+    header += "property list uchar uint vertex_index\n" + "".join(
+        f"property uchar {x}\n" for x in ("red", "green", "blue")
+    )
+    places = [(0, 0), (2, 0), (2, 2), (0, 2), (4, 0)]
+    rows = [(f"dB{i}hff", x, i, *range(i), y, 1) for i, (x, y) in enumerate(places)]
+    rows += [("B4I3B", 4, 0, 1, 2, 3, 255, 0, 0), ("B3I3B", 3, 1, 4, 2, 0, 0, 255)]
+    order = ">" if "big" in kind else "<"
+    body = b"".join(struct.pack(order + layout, *values) for layout, *values in rows)
+    body = "".join(" ".join(map(str, row[1:])) + "\r\n" for row in rows).encode() if kind == "ascii" else body
+    (tmp_path / "a.ply").write_bytes(header.encode("latin-1") + b"end_header\r\n" + body)
+    mesh = read_mesh(tmp_path / "a.ply")
+    assert areas(mesh.triangles).tolist() == [2, 2, 2] and centre_colours(mesh)[:, 0].tolist() == [255, 255, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "OFF3 1 0\n0 0 0\n1 0 0\n0 1 0\n3 0 1 2 204 0 51\n",
+        "OFF\n# a note\n3 1 0\n0 0 0\n1 0 0\n0 1 0\n3 0 1 2 0.8 0 0.2 1.0\n",
+        "CNOFF\n3 1 0\n"
+        + "".join(f"{place} 0 0 1 0.8 0.0 0.2 1\n" for place in ("0 0 0", "1 0 0", "0 1 0"))
+        + "3 0 1 2",
+    ],
+)
+def test_an_offs_colours_stand_after_faces_or_after_normals(tmp_path, text):
+    (tmp_path / "a.off").write_text(text)
+    assert centre_colours(read_mesh(tmp_path / "a.off"))[0, :3].tolist() == [204, 0, 51]
+
+
+def test_only_a_mesh_that_is_now_read_differently_gets_a_new_name_in_the_cache():
+    def is_anew(name):
+        read_mesh(REPORTS / name, assets := Assets(REPORTS / name))
+        return assets.is_read_anew
+
+    kinds = "obj-no-usemtl", "mtl-map-options", "obj-whitespace", "obj-some-uvs", "gltf-wrap", "off-colours"
+    assert all(
+        is_anew(f"{kind}/{name}")
+        for kind in kinds
+        for name in json.loads((REPORTS / kind / "expected.json").read_text())
+    )
+    assert not any(
+        map(is_anew, ["obj-relative-indices/pair.obj", "ply-two-textures/pair.ply", "gltf-second-uv/triangle.gltf"])
+    )
 
 
 @pytest.mark.parametrize("targets", [1, 2, 3])
