@@ -242,8 +242,8 @@ def _seen_part(pinhole: View, target: Camera, rays: Tensor, disparities: np.ndar
 
 
 def stack_frustums(frustums: Sequence[Frustum]) -> Frustum:
-    """A batch, with all images padded to the largest."""
-    canvas = np.max([frustum.images.shape[1:3] for frustum in frustums], 0)
+    """A batch, with all images padded. The largest is too, so that all look alike past their edges at half size."""
+    canvas = np.max([frustum.images.shape[1:3] for frustum in frustums], 0) + 2
     padded = [frustum._replace(images=torch.from_numpy(pad_to(frustum.images.numpy(), canvas))) for frustum in frustums]
     return default_collate(padded)
 

@@ -22,10 +22,10 @@ model:
     sweep_range: [0.52, 20]
 training:
   batch_size: 4
-  max_it: 2400
+  max_it: 3000
   lr: 5e-3
   lr_warmup: 20
-  decay_it: 2400
+  decay_it: 3000
   decay_rate: 0.04
   muon: true
   grad_clip: 0.01

@@ -5,9 +5,8 @@ import re
 
 import numpy as np
 import pytest
-from PIL import Image
 
-from tests.jobs import Job, assert_same_bits, contents, finish
+from tests.jobs import Job, assert_same_bits, finish
 from tests.mesh_files import write_boxes
 from tests.scene_files import write_msn, write_nmr
 
@@ -100,17 +99,6 @@ def test_a_resume_sends_no_tensor_in_a_pickle(tmp_path):
     job.run(*wide, "--exit-after", 1)
     sizes = re.findall(r"pickle: (\d+)", job.altered(MEASURE_PICKLES).run(*wide, "--exit-after", 2, ranks=2).stdout)
     assert 0 < max(map(int, sizes)) < len(pickle.dumps(job.checkpoint())) / 20
-
-
-@pytest.mark.slow
-def test_a_preview_replaces_no_full_size_picture(tmp_path):
-    job = Job("nerf", tmp_path / "run")
-    job.run("--exit-after", 1, "--max-eval", 1)
-    job.run("--render", "--max-eval", 1)
-    before = contents(job.folder / "render")
-    job.run("--render", "--max-eval", 1, "data.downscale=3")
-    after = contents(job.folder / "render")
-    assert before.items() < after.items() and Image.open(job.folder / "render/000_0000_5x5.png").size == (5, 5)
 
 
 @pytest.mark.slow

@@ -31,12 +31,12 @@ def endless(*arguments, whole={function}, share=ranks.my_share, **options):
 
 DIE_BEFORE_RENAME = """
 renames = []
-def replace(source, target, rename=Path.replace):
+def dying(source, target, rename=Path.replace):
     renames.append(target.name)
     if renames.count({name!r}) == {count}:
         os.kill(os.getpid(), 9)
     return rename(source, target)
-Path.replace = replace
+Path.replace = dying
 """
 
 

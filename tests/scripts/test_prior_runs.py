@@ -31,7 +31,7 @@ def part(checkpoint, *names):
 def test_a_run_resumes_at_the_join_and_after_it_and_the_best_starts_anew(unbroken, job):
     job.run("--exit-after", 8)
     assert "1nna" not in job.checkpoint("model_best.pt")["scores"]
-    assert "holds only a VAE" in job.refusal("--sample", 1)
+    assert "hold only a VAE" in job.refusal("--sample", 1)
     job.run("--exit-after", 10)
     assert job.checkpoint("model_best.pt")["it"] == 10
     job.run()

@@ -53,7 +53,7 @@ def test_a_corrupt_record_met_by_a_worker_is_one_line(tmp_path):
 def test_one_shard_feeds_two_ranks_even_before_validation_data_has_arrived(tmp_path):
     job, data = Job("srt", tmp_path / "run"), write_msn(tmp_path / "data", train=(3,))
     next(data.glob("*val*")).unlink()
-    assert "0 of 1 val shards" in job.run(data, *MSN, ranks=2).stderr
+    assert "there is no val data" in job.run(data, *MSN, ranks=2).stderr
     assert job.checkpoint()["it"] == 12
 
 
@@ -85,5 +85,5 @@ def test_a_resume_obeys_new_optimizer_settings_or_refuses_them(tmp_path):
     job = Job("srt", tmp_path / "run")
     job.run("--exit-after", 1)
     assert "another optimizer" in job.refusal("training.muon=true")
-    assert "seed is 0 there and 7 here" in job.run("--exit-after", 2, "training.noadamW=true", "seed=7").stderr
+    assert "noadamW is False there" in job.run("--exit-after", 2, "training.noadamW=true").stdout
     assert job.checkpoint()["optimizer"]["param_groups"][0]["weight_decay"] == 0
