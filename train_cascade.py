@@ -1396,7 +1396,7 @@ def use_checkpoint(
     if args.render or args.export:
         export(model, held_out, config, args, folder)
     if args.eval_only:
-        held_out = held_out.to_score(history)
+        held_out = held_out.to_score(history, args.max_eval)
         held_out.check_some(Allowance(config.training.max_bad_records))
         lpips = load_lpips(config.training.vgg, device) if args.lpips else None
         card = Scorecard(lpips, folder if args.save_images else None)
@@ -1449,7 +1449,7 @@ def main() -> None:
         return
 
     history.record({name: captures.items for name, captures in splits.items()})
-    held_out = splits[split].to_score(history)  # it may be empty, if a download has not reached it yet
+    held_out = splits[split].to_score(history, args.max_eval)  # a download may not have reached it yet
     ranks.say(f"data: {len(train_set):,} train and {len(held_out):,} {split} captures")
     for captures in (held_out, train_set):
         captures.check_some(Allowance(training.max_bad_records))

@@ -67,7 +67,7 @@ from common.core.config import (
 from common.core.device import check_gpu, tune_cpu
 from common.core.errors import UserError, require, run_main
 from common.core.files import data_folder, exporting, file_name
-from common.core.history import History, Item, mark
+from common.core.history import History, Item
 from common.core.loader import (
     evenly_spaced,
     micro_batches,
@@ -219,8 +219,10 @@ class Scene(NamedTuple):
         return PosedCapture("scene", Capture(photos), max_side=math.inf, downscale=data.downscale)
 
 
-def open_photos(data: DataConfig, history: History | None = None) -> Scene:
-    """This also settles data.masks, if it is auto."""
+def open_photos(
+    data: DataConfig, history: History | None = None, scored: str = "val", limit: int | None = None
+) -> Scene:
+    """`limit` photos of the split `scored` must be there. This also settles data.masks, if it is auto."""
     history = history or History()
     if data.format == "demo":
         require(data.path is None, f"data.format is demo, which reads no files, yet the data path is {data.path}")
@@ -236,7 +238,9 @@ def open_photos(data: DataConfig, history: History | None = None) -> Scene:
     if data.masks == "silhouette":
         ranks.say("the masks are taken for an object's silhouettes")
         capture.photos = with_silhouettes(capture.photos)
-    items = split_photos(PosedCapture(data.path or "demo", capture, hold_out_every=8), history)
+    photos = PosedCapture(data.path or "demo", capture, hold_out_every=8)
+    photos.check_whole(scored, limit)
+    items = split_photos(photos, history)
     ranks.say("views: " + ", ".join(f"{len(photos)} {split}" for split, photos in items.items()))
     if not listed_splits(capture):
         ranks.say("every 8th photo held out, as val and test alike")
@@ -247,19 +251,11 @@ def open_photos(data: DataConfig, history: History | None = None) -> Scene:
 
 
 def split_photos(photos: PosedCapture, history: History) -> dict[str, list[Item]]:
-    """A field belongs to one frame, so a photo is also known by its name and position, if it is saved again."""
     if ranks.rank() == 0:
         photos.name_strays()
-    identities = dict(zip((photo.name for photo in photos.photos), photos.identities(), strict=True))
-    items = []
-    for item in photos.items():
-        identity = identities[item.name]
-        item = item._replace(
-            marks=(*item.marks, mark(str(Path(item.name).parent), identity)), aliases=(mark(identity),)
-        )
-        if history.lacks_marks and not item.is_listed:  # it recorded only what it trained on
-            item = item._replace(split="train" if history.has_trained(item) else "val")
-        items.append(item)
+    items = photos.items()
+    if history.lacks_marks and not items[0].is_listed:  # it recorded only what it trained on
+        items = [item._replace(split="train" if history.has_trained(item) else "val") for item in items]
     return with_stand_in_split(history.divide(items))
 
 
@@ -1393,7 +1389,7 @@ def main() -> None:
         export_without_photos(config, args, device, folder)
         return
     lpips = load_lpips(training.vgg, device) if args.lpips else None  # first, so that a failed download shows at once
-    scene = open_photos(config.data, history)
+    scene = open_photos(config.data, history, "test" if args.test else "val", args.max_eval)
     train_set = scene.photos_of(scene.items["train"], config.data)
     usable = train_set.pixels.usable
     require(usable is None or usable.any(), "the masks leave no pixel to train on")

@@ -157,7 +157,7 @@ class DataConfig:
     eval_in_box: Free[bool] = False  # centre each sample and real shape and make its longest side 1, to score samples
     demo_shapes: Count = 512  # demo: how many to train on
     renders: Free[Count] = 4  # image: of each shape that has no picture beside it, from random sides
-    leave_out: Free[tuple[str, ...]] = ()  # phrases; shapes with one in their caption are not trained on
+    leave_out: tuple[str, ...] = ()  # phrases; shapes with one in their caption are not trained on
     max_faces: Unscored[Count] = 20_000  # of a sampled mesh
     texture_size: Unscored[Whole] = 1024  # its textures' side; 0 gives it vertex colours instead
     grid: Unscored[Whole] = 0  # marching cubes' cells along its longest side; 0 follows the number of primitives
@@ -701,7 +701,7 @@ class StoredVAE(NamedTuple):
     trained: set[int] = set()  # the marks of what it was trained on
 
 
-def find_vae(path: Path, earlier: dict[str, Any]) -> StoredVAE:
+def find_vae(path: Path, earlier: dict[str, Any], trains: bool) -> StoredVAE:
     """The VAE in the checkpoint at `path`, or the copy of it in an `earlier` checkpoint of the priors."""
     settings = flatten(earlier.get("config", {}))
     if not settings.get("model.primitives.vae"):
@@ -709,13 +709,14 @@ def find_vae(path: Path, earlier: dict[str, Any]) -> StoredVAE:
     weights = {name: weight for name, weight in earlier["model"].items() if name.startswith("vae.")}
     weights = {name.removeprefix("vae.network."): weight for name, weight in weights.items()}
     first_path = Path(settings["model.vae_checkpoint"]).expanduser()
-    if path != first_path and path.is_file():
-        named = read_vae(path).weights
-        is_same = named.keys() == weights.keys() and all(named[name].equal(weights[name]) for name in named)
-        problem = f"model.vae_checkpoint is {path}, but these priors were trained on another VAE, from {first_path}"
-        require(is_same, f"{problem}; name that, or train new ones with another --outdir")
+    named = peek(path).get("model", {})
+    is_same = named.keys() == weights.keys() and all(named[name].equal(weights[name]) for name in named)
+    problem = f"model.vae_checkpoint is {path}, but these priors were trained on another VAE, from {first_path}"
+    advice = "name that, or train new ones with another --outdir"
+    require(is_same or path == first_path or not (trains or path.exists()), f"{problem}; {advice}")
+    trained = read_vae(path).trained if is_same else set()
     ranks.say(f"the priors' checkpoint holds their VAE, from {first_path}")
-    return StoredVAE(path, json.loads(settings["model.primitives.vae"]), weights, None, {})
+    return StoredVAE(path, json.loads(settings["model.primitives.vae"]), weights, None, {}, trained)
 
 
 def read_vae(path: Path) -> StoredVAE:
@@ -1788,7 +1789,7 @@ class Built(NamedTuple):
 
 
 def build(
-    config: Config, earlier: dict[str, Any], device: torch.device, history: History | None, is_new: bool
+    config: Config, earlier: dict[str, Any], device: torch.device, history: History | None, trains: bool
 ) -> Built:
     """Choose between clouds and meshes, and make the model.
 
@@ -1797,9 +1798,10 @@ def build(
     """
     data = config.data
     primitives = config.model.primitives
+    is_new = trains and not (history and history.is_own and earlier)
     make_model: Callable[[Config], LatentDiffusion]
     if config.model.vae_checkpoint:
-        stored = find_vae(Path(config.model.vae_checkpoint).expanduser(), earlier)
+        stored = find_vae(Path(config.model.vae_checkpoint).expanduser(), earlier, trains)
         vae = PrimitiveVAE(stored).to(device)
         if history:
             history.trained |= stored.trained
@@ -1811,7 +1813,7 @@ def build(
         make_model = LION
         read_shapes = partial(open_shapes, data)
         render = render_cloud
-    shapes = leave_out(read_shapes(history), data.leave_out) if history else {}
+    shapes = leave_out(read_shapes(history), data.leave_out, is_new) if history else {}
 
     prior = config.model.prior
     earlier_prior = same_condition(prior, earlier.get("config", {}))
@@ -1839,7 +1841,7 @@ def load_run(folder: Path | str, device: torch.device | str = "cpu") -> tuple[La
     """For programs: the model in a run folder's model.pt, and its config."""
     path = Path(folder, "model.pt")
     config = load_config(Config, Path(folder, "config.yaml"))
-    model, config, _ = build(config, peek(path), torch.device(device), history=None, is_new=False)
+    model, config, _ = build(config, peek(path), torch.device(device), history=None, trains=False)
     stored = load_weights(model, path, config)
     model.has_priors = stored["it"] > config.training.vae_steps
     return model.eval().requires_grad_(False), config
@@ -1945,6 +1947,7 @@ def begin_or_resume(run: Run, model: LatentDiffusion, train_set: list[Shape], ar
     """Give a new run its first weights or its normalisation, and keep a resumed one from changing its past."""
     training = run.config.training
     starts_from_weights = run.starts_from(args.checkpoint)
+    has_vae = run.resumed or run.config.model.vae_checkpoint or training.vae_steps or training.joint_vae_lr
     if run.resumed:
         before = run.config_before["training"]["vae_steps"]
         problem = f"{run.folder} is at it {run.it}, so training.vae_steps must stay {before}"
@@ -1952,11 +1955,12 @@ def begin_or_resume(run: Run, model: LatentDiffusion, train_set: list[Shape], ar
     elif starts_from_weights:
         config_prefix = "model.prior."  # if such keys differ from the checkpoint's,
         weight_prefixes = ("priors.", "average.")  # these weights start afresh
-        load_weights(model, args.checkpoint, run.config, spare=(config_prefix, weight_prefixes), partial=args.partial)
+        spare = config_prefix, weight_prefixes
+        stored = load_weights(model, args.checkpoint, run.config, spare=spare, partial=args.partial)
+        has_vae = has_vae or stored["it"] or stored.get("origin")
     else:
-        has_vae = run.config.model.vae_checkpoint or training.vae_steps or training.joint_vae_lr
-        require(has_vae, "training.vae_steps is 0, so the VAE would stay untrained; bring one with --checkpoint")
         fit_normalisation(model, train_set)
+    require(has_vae, "training.vae_steps is 0, so the VAE would stay untrained; bring a trained one with --checkpoint")
 
 
 def follow_stage(run: Run, stage: int) -> None:
@@ -1988,7 +1992,7 @@ def main() -> None:
     path = args.checkpoint if args.checkpoint and not resumes else folder / "model.pt"
     earlier = {} if args.speed_test else read_on_first_rank(partial(peek, path))
     history = History() if args.speed_test else History.read(folder, args.checkpoint, trains)
-    built = build(config, earlier, device, history if trains or args.eval_only else None, trains and not resumes)
+    built = build(config, earlier, device, history if trains or args.eval_only else None, trains)
     model, config, shapes = built
     describe_model(model, args.print_model)
     if not trains:

@@ -314,14 +314,17 @@ def open_scenes(data: DataConfig, split: str, needed: bool = True) -> Scenes:
     return nmr.with_every_input(scenes) if data.every_input and split != "train" else scenes
 
 
-def open_splits(data: DataConfig, history: History, *splits: str, all_in: str | None = None) -> list[Scenes]:
-    """As the run began with them. The first must not be empty. `all_in` takes all of a flat folder of captures."""
+def open_splits(data: DataConfig, history: History, *splits: str, all_in: str | None = None) -> dict[str, Scenes]:
+    """At least these, as the run began with them. The first must not be empty.
+
+    `all_in` takes all of a flat folder of captures.
+    """
     if data.dataset != "captures":
-        return [open_scenes(data, split, needed=split == splits[0]).in_split(split, history) for split in splits]
+        return {split: open_scenes(data, split, needed=split == splits[0]).in_split(split, history) for split in splits}
     how = Reading(max(data.image_size), data.hold_out_every, size=data.image_size)
     captures = find_captures(data.path, how, history, all_in)
     require(captures[splits[0]].items, f"{data.path} has no {splits[0]} captures")
-    return [CaptureScenes(captures[split]) for split in splits]
+    return {split: CaptureScenes(part) for split, part in captures.items()}
 
 
 def load_views(scene: Scene, data: DataConfig, number: int, order: Sequence[int]) -> Views:
@@ -1344,7 +1347,7 @@ def use_checkpoint(model: Model, config: Config, args: argparse.Namespace, devic
     split = "test" if args.test else "val"
     lpips = load_lpips(config.training.vgg, device) if args.lpips else None
     history = History.read(folder, args.checkpoint, trains=False)
-    (held_out,) = open_splits(config.data, history, split, all_in=split if args.checkpoint else None)
+    held_out = open_splits(config.data, history, split, all_in=split if args.checkpoint else None)[split]
     path = args.checkpoint or folder / "model.pt"
     stored = load_weights(model, path, config, gta.translate_checkpoint, partial=args.partial)
     if args.render:
@@ -1412,8 +1415,9 @@ def main() -> None:
         load_lpips(training.vgg, device)  # so that a failed download shows now
     history = History() if args.speed_test else History.read(folder, args.checkpoint, trains=True)
     check_points(config, model.needs)
-    splits = ["train"] if args.speed_test else ["train", split]  # a download may not have reached the second yet
-    train_set, *others = open_splits(config.data, history, *splits)
+    wanted = ["train"] if args.speed_test else ["train", split]  # a download may not have reached the second yet
+    splits = open_splits(config.data, history, *wanted)
+    train_set = splits["train"]
     if args.speed_test:
         for_each_rank = max(training.batch_size // args.speed_test // ranks.world_size(), 1)
         training.batch_size = for_each_rank * ranks.world_size()
@@ -1426,9 +1430,8 @@ def main() -> None:
         speed_test(step, batches, training, device, folder, model, args.profile)
         return
 
-    (held_out,) = others
-    history.record({"train": train_set.items, split: held_out.items})
-    held_out = held_out.to_score(history, args.max_eval)
+    history.record({name: scenes.items for name, scenes in splits.items()})
+    held_out = splits[split].to_score(history, args.max_eval)
     ranks.say(f"data: {train_set.count():,} train and {held_out.count():,} {split} scenes")
     check_data(train_set, held_out, config)
 

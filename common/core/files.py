@@ -65,6 +65,7 @@ def exporting(place: Path, names: Collection[str] | None = None) -> Iterator[Pat
     An export that only repeats or adds files joins those that are there. Else they move to place.1, place.2 and so on.
     In a folder of the user's, `names` are those that an export may have; only they are set aside.
     """
+    place = place.resolve() if place.is_symlink() else place  # which may lead to another disk
     waiting = place.absolute().parent / f".{place.absolute().name}.{ranks.on_first_rank(uuid.uuid4).hex[:8]}.partial"
     if names and place.is_dir():  # its parent may be another disk, or not ours to write in
         waiting = place / waiting.name

@@ -135,6 +135,10 @@ class History:
         """Note that training goes on with these splits."""
         if not self.is_own:
             self.splits = {split: set() for split in SPLITS}
+        held_out = (self.splits["val"] | self.splits["test"]) - self.splits["train"]
+        for item in splits["train"]:
+            advice = "to train on it, give this run's model.pt as --checkpoint, with another --outdir"
+            require(not _is_among(item, held_out), f"this run holds out a part of {item.name}; {advice}")
         self.recognised = sum(_is_among(item, self.splits["train"]) for item in splits["train"])
         for split, items in splits.items():
             self.splits[split].update(*(item.marks for item in items))
@@ -158,4 +162,4 @@ class History:
     def state(self) -> dict[str, Any]:
         """Its keys of a checkpoint."""
         marks = {f"data_{name}": _as_tensor(each) for name, each in (self.splits | {"trained": self.trained}).items()}
-        return marks | {"data_began_without_marks": self.ignores_lists}
+        return marks | {"data_began_without_marks": self.ignores_lists, "data_left_out": self.left_out}

@@ -27,7 +27,7 @@ class CaptureScenes(Scenes):
         return self.captures.contents()
 
     def to_score(self, history: History, limit: int | None) -> Scenes:
-        return CaptureScenes(self.captures.to_score(history))
+        return CaptureScenes(self.captures.to_score(history, limit))
 
 
 def _read_scene(captures: Captures, index: int) -> Scene:

@@ -70,9 +70,10 @@ class Captures:
         """What tells this data from other data, in a comparison of scores and on a resume."""
         return [_identity(folder) for folder in self.folders]
 
-    def to_score(self, history: History) -> "Captures":
-        """Without what was trained on."""
-        return type(self)(history.unseen(self.items, "captures"), self.split, self.reading)
+    def to_score(self, history: History, limit: int | None) -> "Captures":
+        """Without what was trained on, or held out as another split."""
+        items = history.divide(self.items)[self.split]
+        return type(self)(history.unseen(items, "captures"), self.split, self.reading)
 
     def chosen(self, limit: int | None) -> Sequence[int]:
         """The captures to evaluate or film, if there may be only `limit`."""
@@ -96,11 +97,10 @@ class Captures:
         if not self.is_training:
             return {self.files[index]: [_digest(capture, capture.held_out)] for index, capture in self._probes()}
         found: dict[str, list[str]] = {}  # one for each photo, so that a resume can do without some
-        for _, capture in self._probes():
-            marks = photo_marks([capture.photos[number] for number in capture.pool])
-            found |= {
-                str(each): [_digest(capture, number[None])] for each, number in zip(marks, capture.pool, strict=True)
-            }
+        for index, capture in self._probes():
+            owner = "" if self.is_one_capture else self.name(index)
+            identities = capture.identities()
+            found |= {f"{owner} {identities[number]}": [_digest(capture, number[None])] for number in capture.pool}
         return found
 
     def name(self, index: int) -> str:
@@ -151,7 +151,8 @@ class OneCapture(Captures):
     def _read(self, index: int) -> PosedCapture:
         return self.capture
 
-    def to_score(self, history: History) -> Captures:
+    def to_score(self, history: History, limit: int | None) -> Captures:
+        self.capture.check_whole(self.split, limit)
         items = history.unseen(self.items, "photos")
         inputs = {self.capture.photos[number].name for number in self.capture.pool}
         return OneCapture(self.capture.using(inputs, {item.name for item in items}), items, self.split, self.reading)
@@ -244,6 +245,9 @@ def _as_item(folder: Path, most: int, split: str = "train", is_listed: bool = Tr
     """
     pictures = _pictures_in(folder)
     photos = [path for path in pictures if is_photo(path.relative_to(folder))] or pictures
+    if not photos:  # its poses may name photos that lie elsewhere
+        with suppress(UserError, OSError):
+            photos = [Path(str(photo.source)) for photo in read_capture(folder, quiet=True).photos]
     of_photos = file_marks(sorted(photos, key=lambda path: seed_from(path.stem))[:most])
     marks = tuple(mark("capture", str(each)) for each in of_photos)
     aliases = *of_photos, *map(mark, _identities(pictures[:4]))  # checkpoints without marks hold the second's
@@ -254,16 +258,20 @@ def _recall_photos(capture: PosedCapture, history: History) -> None:
     """If weights have trained on a whole capture, or recorded no more than that, tell `history` of its photos."""
     marks = np.array(photo_marks(capture.photos))
     whole = _as_item(Path(capture.name), len(capture))
-    if not history.has_trained(whole._replace(aliases=tuple(set(whole.aliases) - set(marks.tolist())))):
+    data = history.checkpoint.get("config", {}).get("data", {})
+    is_at_its_path = history.lacks_marks and Path(data["path"] or "").resolve() == Path(capture.name).resolve()
+    as_a_whole = whole._replace(aliases=tuple(set(whole.aliases) - set(marks.tolist())))
+    if not history.has_trained(as_a_whole) and not is_at_its_path:  # the one photo that it recorded may be gone
         return
     is_held_out = np.zeros(len(capture), bool)
-    if history.lacks_marks and (every := history.checkpoint["config"]["data"]["hold_out_every"]):
+    if history.lacks_marks and (every := data.get("hold_out_every")):
         is_held_out[::every] = True
         recorded = history.checkpoint["data_contents"].flatten().tolist()
         is_held_out &= mark(_digest(capture, np.flatnonzero(~is_held_out))) in recorded  # else it trained on all
     history.trained -= set(whole.aliases)
     history.trained |= set(marks[~is_held_out].tolist())
     if is_held_out.any():
+        history.splits["train"] -= set(whole.aliases)
         history.splits["train"] |= set(marks[~is_held_out].tolist())
         history.splits["val"] |= set(marks[is_held_out].tolist())
 
@@ -344,4 +352,6 @@ def find_captures(
         warn(f"skipping folders that hold no capture: {', '.join(folder.name for folder in others)}")
     if len(folders) < 2:
         return _split_one(folders[0] if folders else root, reading, history)  # the reader says what the root lacks
-    return _split_many({all_in: folders} if all_in else _split_by_name(folders), False, reading, history)
+    if all_in:
+        return _split_many({all_in: folders}, False, reading, History())
+    return _split_many(_split_by_name(folders), False, reading, history)

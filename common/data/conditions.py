@@ -256,15 +256,13 @@ def _choose(file: Path, rng: np.random.Generator | None = None) -> np.ndarray:
     return embeddings[0] if rng is None else rng.choice(embeddings)
 
 
-def leave_out(shapes: dict[str, list[Shape]], phrases: Iterable[str]) -> dict[str, list[Shape]]:
+def leave_out(shapes: dict[str, list[Shape]], phrases: Iterable[str], must_match: bool) -> dict[str, list[Shape]]:
     """Without the training shapes whose captions hold one of these phrases."""
-    kept = shapes["train"]
+    left_out: set[str] = set()
     for phrase in phrases:
         words = re.compile(rf"(?<!\w){re.escape(phrase)}(?!\w)", re.IGNORECASE)
-        others = [shape for shape in kept if not words.search(captions_of(shape)[0])]
-        if len(others) == len(kept):
-            ranks.warn(f"data.leave_out has {phrase}, which is in no training shape's caption")
-        else:
-            ranks.say(f"data.leave_out has {phrase}, which takes {len(kept) - len(others):,} shapes out of training")
-        kept = others
-    return shapes | {"train": kept}
+        names = {shape.name for shape in shapes["train"] if words.search(captions_of(shape)[0])}
+        require(names or not must_match, f"data.leave_out has {phrase}, which is in no training shape's caption")
+        ranks.say(f"data.leave_out has {phrase}, which takes {len(names):,} shapes out of training")
+        left_out |= names
+    return shapes | {"train": [shape for shape in shapes["train"] if shape.name not in left_out]}

@@ -259,6 +259,7 @@ class PosedCapture:
         self.orientation = capture.orientation
         self.is_stray = camera_paths.strays(self.poses)
         self._listed = listed_splits(capture)
+        self._missing_tests = len(capture.splits.get("test", set()).intersection(capture.skipped))
         names = [photo.name for photo in self.photos]
         held_out = set(names[::hold_out_every] if hold_out_every and len(names) > 2 else ())  # two must remain
         self.splits = self._listed or {"train": set(names) - held_out, "val": held_out, "test": set()}
@@ -296,10 +297,23 @@ class PosedCapture:
         return np.flatnonzero(np.array([photo.name in names for photo in self.photos]) & ~self.is_stray)
 
     def items(self) -> list[Item]:
-        """Each photo, once for each split that it is in."""
+        """Each photo, once for each split that it is in. If it is saved again, its name and position still tell it."""
         marks = photo_marks(self.photos)
-        members = [(split, number) for split, names in self.splits.items() for number in self.numbers_of(names)]
-        return [Item(self.photos[n].name, (marks[n],), split, is_listed=bool(self._listed)) for split, n in members]
+        identities = self.identities()
+        items = []
+        for split, names in self.splits.items():
+            for number in self.numbers_of(names):
+                name, identity = self.photos[number].name, identities[number]
+                own = marks[number], mark(str(Path(name).parent), identity)
+                items.append(Item(name, own, split, is_listed=bool(self._listed), aliases=(mark(identity),)))
+        return items
+
+    def check_whole(self, split: str, limit: int | None) -> None:
+        """Refuse to score a part of a listed test split, unless `limit` asks for no more."""
+        there = len(self.splits["test"]) if self._listed else 0
+        if split == "test" and self._missing_tests and (limit is None or limit > there):
+            advice = f"fetch the rest, or score a part with --max-eval {there} or less" if there else "fetch them"
+            raise UserError(f"{self.name} has only {there} of {there + self._missing_tests} test photos; {advice}")
 
     def using(self, pool: Collection[str], held_out: Collection[str] = ()) -> "PosedCapture":
         """The same photos, with those of these names as its `pool` and `held_out`."""

@@ -43,7 +43,7 @@ def check_same_data(checkpoint: Mapping[str, Any], files: Sequence[str], content
 
     Half must remain, as deleting a damaged file must not cost the run. `known` counts files that are known otherwise.
     """
-    before, now = checkpoint["data_files"], fingerprint(files)
+    before, now = checkpoint.get("data_files", fingerprint([])), fingerprint(files)
     kept = max(int(torch.isin(before, now).sum()), min(known, len(before), len(now)))
     require(2 * kept >= len(before), f"{kept} of its {len(before)} files are in this one")
     changed, compared = count_changed(checkpoint, contents)

@@ -108,10 +108,9 @@ def _kept_result(place: Path, run_id: str | None) -> tuple[Result, bool]:
         return result, checkpoint["is_this_runs"] and run_id in (None, checkpoint["run_id"])
 
 
-def _way_of_log(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+def _way_of_log(folder: Path, config: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
     """A log does not say how it was scored, so go by the data's keys, the training files and the last command."""
     way = {key: value for key, value in config.items() if key.startswith("data.") and key not in UNSCORED_KEYS}
-    stored = _latest_checkpoint(folder)
     if not stored:
         return way | {"data.path": config.get("data.path")}
     with reading(folder / "model.pt"):
@@ -126,11 +125,13 @@ def _way_of_log(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
 def _logged_results(folder: Path, config: dict[str, Any], log: list[dict[str, Any]]) -> list[Result]:
     """The last evaluation of each split."""
     last = {row["split"]: row for row in log if row["split"] != "train"}
-    way = _way_of_log(folder, config) if last else {}
+    stored = _latest_checkpoint(folder) if last else {}
+    way = _way_of_log(folder, config, stored)
     results = []
     for split, row in last.items():
         scores = {key: value for key, value in row.items() if key not in ("it", "t", "split")}
-        results.append(Result(folder / "metrics.jsonl", split, row["it"], row["t"], scores, {"split": split} | way))
+        result = Result(folder / "metrics.jsonl", split, row["it"], row["t"], scores, {"split": split} | way)
+        results.append(result._replace(left_out=stored.get("data_left_out", 0)))
     return results
 
 

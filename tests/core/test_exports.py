@@ -36,3 +36,11 @@ def test_a_users_own_files_stay_and_no_stale_figure_does(tmp_path):
     export(tmp_path / "paper", {"table": "2"}, names)
     earlier = {"paper.1/table": "1", "paper.1/figure": "1", "paper/paper.1/table": "1"}
     assert tree(tmp_path) == earlier | {"paper/table": "2", "paper/mine": "text"}
+
+
+def test_a_linked_folder_stays_linked(tmp_path):
+    (tmp_path / "disk/out").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "disk/out")
+    export(tmp_path / "link", {"a": "1"})
+    export(tmp_path / "link", {"a": "2"})
+    assert tree(tmp_path / "disk") == {"out.1/a": "1", "out/a": "2"} and (tmp_path / "link").is_symlink()

@@ -93,6 +93,7 @@ def test_priors_keep_their_vae_and_need_a_trained_one(tmp_path):
     torch.save(vae | {"it": 0}, tmp_path / "untrained.pt")
     torch.save(vae | {"model": {name: x + 1 for name, x in vae["model"].items()}}, tmp_path / "other.pt")
     assert "another VAE" in job.refusal("model.vae_checkpoint=other.pt")
+    assert "another VAE" in job.refusal("model.vae_checkpoint=mistyped.pt")
     job.run("model.vae_checkpoint=same.pt", "--exit-after", 1)
     assert "not trained yet" in Job("prior_primitives", tmp_path / "new").refusal("model.vae_checkpoint=untrained.pt")
     assert "would stay untrained" in Job("prior", tmp_path / "clouds").refusal("training.vae_steps=0")

@@ -5,11 +5,13 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 import trimesh
+from PIL import Image
 
 from common import compare
 from common.evaluation.scorecard import read_csv
-from tests.jobs import Job
+from tests.jobs import Job, finish
 from tests.scene_files import write_clevr_tr, write_msn, write_nmr, write_re10k
 from tests.scripts.test_compatibility import stored_job
 from tests.wall_captures import wall_cameras, write_capture
@@ -74,6 +76,7 @@ def test_folders_are_obeyed_and_weights_remember_through_a_second_run(tmp_path, 
     names = write_set(script, tmp_path / "B", train=[6, 7, 8], valid=[0, 6, 9, 10], test=[1, 2])
     result = second.run(tmp_path / "B", *FILES[script], *BRIEF, "--checkpoint", first.folder / "model.pt")
     assert "2 held-out" in result.stdout
+    assert compare.read_entries([second.folder], None, None)[0].results[0].left_out == 2
     assert scored(second, tmp_path / "B", *FILES[script]) == (sorted(names["valid"][2:]), 2)
     entries = compare.read_entries([second.folder], None, None)
     assert (
@@ -95,6 +98,9 @@ def test_a_mesh_is_known_in_any_format_and_a_prior_knows_what_its_vae_saw(tmp_pa
     words = tmp_path / "B", "data.dataset=shapes", f"model.vae_checkpoint={vae.folder}/model.pt"
     prior.run(*words, *BRIEF)
     assert scored(prior, *words) == (sorted(names["val"]), 1)
+    stored = prior.checkpoint()
+    torch.save({key: value for key, value in stored.items() if key != "data_trained"}, prior.folder / "model.pt")
+    assert scored(prior, *words) == (sorted(names["val"]), 1)
 
 
 @pytest.mark.parametrize("script", ["cascade", "nerf"])
@@ -106,6 +112,40 @@ def test_a_capture_keeps_its_split_when_a_photo_goes(tmp_path, script):
     before = job.checkpoint()["data_trained"]
     job.run(*data, "--exit-after", 2)
     assert job.checkpoint()["data_trained"].equal(before)
+    for path in tmp_path.glob("wall/images/*"):
+        Image.open(path).save(path, compress_level=0)
+    assert scored(job, *data) == (photos(0, 8), 0)
+
+
+@slow
+def test_a_second_capture_does_not_make_a_run_train_on_the_photos_that_it_held_out(tmp_path):
+    job, root = Job("cascade", tmp_path / "run"), tmp_path / "flat"
+    wall(root / "b")
+    job.run(root, *BRIEF)
+    wall(root / "a", seed=1)  # which its name puts in val
+    assert "holds out a part" in job.refusal(root, "--exit-after", 2)
+
+
+@slow
+def test_a_capture_is_known_by_photos_outside_its_folder(tmp_path):
+    for name, seed in {"train/a": 0, "val/again": 0, "val/b": 1}.items():
+        folder = wall(tmp_path / "set" / name, 3, seed)
+        outside = (folder / "images").rename(tmp_path / f"photos of {folder.name}")
+        poses = folder / "transforms.json"
+        poses.write_text(poses.read_text().replace("images/", f"{outside}/"))
+    job = Job("cascade", tmp_path / "run")
+    job.run(tmp_path / "set", *BRIEF)
+    assert scored(job, tmp_path / "set") == (["b"], 1)
+
+
+@slow
+@pytest.mark.parametrize("script", ["cascade", "nerf"])
+def test_a_part_of_a_captures_test_photos_is_scored_only_on_request(tmp_path, script):
+    job, folder = Job(script, tmp_path / "run"), wall(tmp_path / "wall", test_filenames=photos(5, 6, 7))
+    (folder / "images/06.png").unlink()
+    words = folder, *FILES[script], "--test"
+    job.run(*words, *BRIEF, "--max-eval", 2)
+    assert "has only 2 of 3 test photos" in finish(job.start(*words, "--eval-only")).stderr
 
 
 @pytest.mark.parametrize("script", ["cascade", pytest.param("nerf", marks=slow)])
@@ -129,6 +169,8 @@ def test_a_flat_folder_keeps_its_splits_through_renaming_and_checkpoint(tmp_path
     job.run(root, "--exit-after", 2)
     assert job.checkpoint()["data_trained"].equal(before) and scored(job, root) == (val, 0)
     assert scored(job, root, "--checkpoint", job.folder / "model.pt") == (val, len(before) // 3)
+    job.run(root, "--checkpoint", job.folder / "model.pt", "--render", "data.film_frames=0")
+    assert len(list(job.folder.glob("render/*"))) == len(names)
     trained = next(path for path in sorted(root.iterdir()) if path.name not in val)
     assert "none can be scored" in job.refusal(trained, "--eval-only")
 
@@ -149,6 +191,18 @@ def test_stored_weights_are_judged_by_what_they_recorded(tmp_path):
 
     cascade = stored_job(tmp_path, "cascade")
     assert "none can be scored" in cascade.refusal(next(tmp_path.glob("captures/train/*")), "--eval-only")
+
+
+@slow
+def test_a_stored_run_on_one_capture_keeps_its_held_out_photo(tmp_path):
+    job = stored_job(tmp_path, "one_capture", "cascade")
+    second = tmp_path / "captures/train/a/images/01.png"
+    aside = second.rename(tmp_path / "aside.png")
+    assert "none can be scored" in job.refusal("--eval-only")
+    aside.rename(second)
+    for end in (3, 4, 5):
+        job.run("--exit-after", end)
+    assert scored(job) == (["a"], 0)
 
 
 @slow
@@ -192,3 +246,16 @@ def test_a_part_of_a_test_set_is_scored_only_on_request(tmp_path, dataset):
     job.run(*words, "--exit-after", 0, "--max-eval", 1)
     assert "has only 1 of 2" in job.refusal(*words, "--eval-only")
     assert "--max-eval" in job.refusal(*words, "--eval-only", "--max-eval", 3)
+
+
+@slow
+def test_a_transformer_keeps_its_test_captures_through_renaming(tmp_path):
+    job, root = Job("srt", tmp_path / "run"), tmp_path / "flat"
+    names = [wall(root / f"item{number}", 5, number).name for number in range(12)]
+    words = root, "data.dataset=captures", "data.image_size=[16,16]", *FEW_VIEWS
+    job.run(*words, *BRIEF)
+    before = job.checkpoint()
+    for name in names:
+        (root / name).rename(root / f"new {name}")
+    job.run(*words, "--exit-after", 2)
+    assert len(before["data_test"]) and job.checkpoint()["data_trained"].equal(before["data_trained"])

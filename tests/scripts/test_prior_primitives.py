@@ -23,7 +23,7 @@ VAE = FIXTURES / "format_1/vae/model.pt"
 def tiny(tmp_path, *overrides, vae=VAE):
     words = [f"model.vae_checkpoint={vae}", f"data.cache_dir={tmp_path / 'cache'}", *overrides]
     config = load_config(prior.Config, ROOT / "tests/configs/prior_primitives.yaml", words)
-    model, config, _ = prior.build(config, {}, torch.device("cpu"), history=None, is_new=True)
+    model, config, _ = prior.build(config, {}, torch.device("cpu"), history=None, trains=True)
     return config, model.vae
 
 

@@ -192,8 +192,10 @@ def test_captions_name_family_and_colour_and_a_pair_can_be_left_out():
     ]
     shapes = built_in_clouds(128)
     assert all(cloud.category in caption for cloud in shapes["val"] for caption in conditions.captions_of(cloud))
-    gone = set(shapes["train"]) - set(conditions.leave_out(shapes, ["Green chair", "amp"])["train"])
+    gone = set(shapes["train"]) - set(conditions.leave_out(shapes, ["Green chair"], must_match=True)["train"])
     assert {conditions.captions_of(cloud)[0] for cloud in gone} == {"a green chair"}
+    with pytest.raises(UserError, match="amp, which is in no"):
+        conditions.leave_out(shapes, ["amp"], must_match=True)
 
 
 # ---- Using a model ---------------------------------------------------------------------------------------------------

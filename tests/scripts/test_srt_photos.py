@@ -55,7 +55,7 @@ def test_views_are_drawn_anew_and_do_not_depend_on_the_unit_of_length(tmp_path):
     def views_in(scale, seed):
         folder = write_capture(tmp_path / f"{scale}_{seed}", move=lambda pose: pose * [1, 1, 1, scale])
         data = settings(folder, "data.image_size=[48,48]").data
-        (scenes,) = srt.open_splits(data, History(), "train")
+        scenes = srt.open_splits(data, History(), "train")["train"]
         return srt.pick_views(scenes, data, 0, random_for(seed))
 
     first, larger, other = views_in(1, 0), views_in(1000, 0), views_in(1, 1)
