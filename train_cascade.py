@@ -399,7 +399,9 @@ def make_batch(captures: Captures, config: Config, slots: range, it: int) -> Cro
 
 NOISE = 2e-4  # the squared colour distance below which photos cannot be told apart
 STEPS_ASIDE = (2, 4, 6, 9, 13, 18, 24, 32)  # pixels, at which occluders are looked for
-COST = 2  # the feature of `describe` that a depth network trusts from the start: a usual cost, free of exposure
+COSTS = 3  # that `compare` gives
+WINDOW_COST = 1  # the one by which each input is judged
+TRUSTED_COST = 2  # the one that a depth network trusts from the start, as it is free of exposure
 
 
 def to_cells(x: Tensor) -> Tensor:
@@ -472,7 +474,7 @@ class Sweep(NamedTuple):
     colours: Tensor  # [B, V, 3, D, S, y, x]
     seen: Tensor  # [B, V, D, S, y, x]: 0 outside an input, or where it is masked
     cell_seen: Tensor  # [B, V, D, 1, y, x]
-    log_costs: Tensor  # [B, pairs of inputs, 3, D, 1, y, x]
+    log_costs: Tensor  # [B, pairs of inputs, COSTS, D, 1, y, x]
     inverse_squares: Tensor  # of the costs
 
 
@@ -481,10 +483,11 @@ def pairs_of(count: int) -> list[tuple[int, int]]:
 
 
 def compare(colours: Tensor) -> Tensor:
-    """The costs [B, pairs, 3, D, 1, y, x] of each pair of the inputs' colours [B, V, 3, D, S, y, x], in both sweeps.
+    """Costs [B, pairs, COSTS, D, 1, y, x] of each pair of the inputs' colours [B, V, 3, D, S, y, x], in both sweeps.
 
     They are squared distances: in a cell, in 3x3 cells, and there about their means, which ignores a difference in
-    exposure. Any others would do that are positive, and about NOISE for a perfect match.
+    exposure. Others should have that scale: NOISE for a perfect match, and up to about 1. Append them, and raise COSTS.
+    The variance in `describe`, the distance in `describe_inputs` and the loss's `surprise` take their own squares.
     """
     pairs = pairs_of(colours.shape[1])
     smooth = blur(cell_mean(colours))
@@ -522,10 +525,10 @@ def coverage(shares: Tensor) -> Tensor:
 def feature_count(weightings: int) -> int:
     """How many features `describe` gives, which the networks must be told.
 
-    For each weighting: three usual costs, three least, and the weights of the inputs and pairs that see a point.
+    For each weighting: the usual costs, the least, and the weights of the inputs and pairs that see a point.
     Then the mean colour (3), each pixel's variance (4) and detail (4), the texture and the coverage.
     """
-    return 8 * weightings + 13
+    return (2 * COSTS + 2) * weightings + 13
 
 
 @torch.no_grad()
@@ -566,8 +569,8 @@ def describe_inputs(swept: Sweep, shares: Tensor) -> list[Tensor]:
     rows = []
     for view in range(count):
         own = [(number, i + j - view) for number, (i, j) in enumerate(pairs_of(count)) if view in (i, j)]
-        log_costs = torch.stack([swept.log_costs[:, number, 1] for number, _ in own], 1)  # those of the windows
-        inverse_squares = torch.stack([swept.inverse_squares[:, number, 1] for number, _ in own], 1)
+        log_costs = torch.stack([swept.log_costs[:, number, WINDOW_COST] for number, _ in own], 1)
+        inverse_squares = torch.stack([swept.inverse_squares[:, number, WINDOW_COST] for number, _ in own], 1)
         weights = torch.stack([shares[:, other] for _, other in own], 1)
         rows.append(summarise(log_costs, inverse_squares, weights))
     usual, least = (torch.stack(column, 1) for column in zip(*rows, strict=True))
@@ -688,7 +691,7 @@ class DepthNetwork(nn.Module):
             B, _, few, _, y, x = features.shape
             rows = torch.baddbmm(self.lift.bias, features.flatten(2).mT, self.lift.weight.T.expand(B, -1, -1))
             lifted.append(rows.relu_().view(B, few, y, x, -1).movedim(1, 3))
-            costs.append(self.cost_gain * features[:, COST])  # how much the inputs disagree
+            costs.append(self.cost_gain * features[:, TRUSTED_COST])  # how much the inputs disagree
 
         # Channels are last in memory. Disparities are the last axis, as a CPU convolves a lone volume ten times more
         # slowly if its first axis is short.

@@ -6,6 +6,7 @@ import difflib
 import inspect
 import json
 import math
+import os
 import re
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
@@ -230,6 +231,8 @@ def parse_yaml(text: bytes | str) -> Any:
     except yaml.MarkedYAMLError as error:
         problem = "a tab; YAML needs spaces" if "'\\t'" in str(error.problem) else error.problem
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        if "\N{NO-BREAK SPACE}".encode() in os.fsencode(text):
+            problem = f"{problem}; it has no-break spaces, as text from a web page may, and YAML needs plain ones"
         raise UserError(f"line {line}: {problem}") from error
 
 

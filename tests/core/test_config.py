@@ -53,6 +53,7 @@ def test_configs_as_people_save_them(load, text):
         ("training.lr: 1", "nested sections"),
         ("training:\n  lr: 1\n  lr: 2", "line 3: repeated key lr"),
         ("training:\n\tlr: 1", "line 2: a tab"),
+        ("training:\n  lr:\xa01\n  max_it: 1", "no-break spaces"),
         ("training: 3", "training must be a section"),
         ("", "run.yaml: it is empty"),
         ("- 1", "sections data, model and training"),
