@@ -78,6 +78,7 @@ from common.core.ranks import progress
 from common.data.capture_sets import Captures, Reading, demo_captures, find_captures
 from common.data.posed_capture import PosedCapture, Shot
 from common.evaluation import fusion, metrics, pictures, videos
+from common.evaluation.meshing import check_export
 from common.evaluation.metrics import VGG, load_lpips
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
 from common.geometry.cameras import Camera
@@ -112,7 +113,9 @@ class DataConfig:
     film_frames: Unscored[Whole] = 120  # of --render's video, at 30 a second; 0 leaves it out
     film_size: Unscored[tuple[Count, Count] | None] = None  # height and width, in place of the photos' or the path's
     path_frame: Unscored[Literal["auto", "capture", "viewer"]] = "auto"  # of --path; auto is viewer for nerfstudio's
-    max_faces: Unscored[Count] = 1_000_000  # of --export's mesh
+    max_faces: Unscored[Count] = 50_000  # of --export's mesh
+    texture_size: Unscored[Whole] = 1024  # its texture's side; 0 gives it vertex colours instead
+    surroundings: Unscored[bool] = False  # keep them in the mesh of an orbit, and not only its subject
 
 
 @dataclass
@@ -169,7 +172,7 @@ class Config:
         require(data.num_input_views >= 2, "data.num_input_views must be at least 2, for inputs to be compared")
         require(data.crop_size % STRIDE == 0, f"data.crop_size must be a multiple of {STRIDE}")
         require(data.hold_out_every != 1, "data.hold_out_every=1 would leave no photo as an input")
-        require(data.max_faces >= 1000, "data.max_faces must be at least 1000")
+        check_export(data.max_faces, data.texture_size, grid=0)
         require(data.demo_width >= 16, "data.demo_width must be at least 16")
         require(data.eval_border < 0.5, "data.eval_border must be below 0.5")
         require(self.model.args.planes >= 2, "model.args.planes must be at least 2")
@@ -1184,7 +1187,9 @@ def export_surface(model: Cascade, capture: PosedCapture, config: Config, folder
         image, depth, _ = predict(model, capture, shot, config)
         maps.append(fusion.DepthMap(camera, image, depth))
     space = fusion.Ball(maps)
-    fusion.write_surface(folder, fusion.fuse(maps, space, VOXEL_PIXELS * space.pixel, config.data.max_faces))
+    data = config.data
+    surface = fusion.fuse(maps, space, VOXEL_PIXELS * space.pixel, whole=data.surroundings)
+    fusion.write_surface(folder, surface, capture.poses[capture.pool], data.max_faces, data.texture_size)
 
 
 def export(model: Cascade, captures: Captures, config: Config, args: argparse.Namespace, folder: Path) -> None:
@@ -1241,7 +1246,7 @@ def parse_args() -> argparse.Namespace:
     add("--save-images", action="store_true", help="with --eval-only, keep plain PNGs; implies --full-scale")
     add("--render", action="store_true", help="write a video, and held-out views with their depths, and exit")
     add("--path", type=Path, metavar="FILE", help="--render along nerfstudio's camera_path.json, or a transforms.json")
-    add("--export", action="store_true", help="write a coloured mesh and point cloud, and exit")
+    add("--export", action="store_true", help="write a textured mesh and point cloud, and exit")
     overrides, rest = split_overrides(sys.argv[1:], parser)
     args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
     if args.profile and args.speed_test is None:

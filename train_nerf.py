@@ -89,6 +89,7 @@ from common.data.posed_capture import (
     with_stand_in_split,
 )
 from common.evaluation import fusion, metrics, pictures, videos
+from common.evaluation.meshing import check_export
 from common.evaluation.metrics import VGG, load_lpips
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
 from common.formats import posed_photos
@@ -111,6 +112,7 @@ class DataConfig:
     colmap_path: Free[str | None] = None  # the sparse model, if the folder holds several; relative to the folder
     downscale: Positive = 1.0  # divides the size of the largest images present
     masks: Literal["auto", "ignore", "silhouette"] = "auto"  # what a mask hides is unknown, or is empty background
+    extras: Unscored[tuple[Literal["depth"], ...]] = ()  # [depth] gives `Batch.extras` the photos' depth files
     num_points: Free[Count] = 8192  # pixels a view in an evaluation without --full-scale
     fill_unseen: Free[bool] = False  # what no photo saw takes the colours around it in a view, in place of grey
     demo_views: Count = 64  # demo: how many photos
@@ -118,7 +120,9 @@ class DataConfig:
     film_frames: Unscored[Whole] = 120  # of --render's own path, at 30 a second; 0 leaves any film out
     film_size: Unscored[tuple[Count, Count] | None] = None  # height and width, in place of the photos' or the path's
     path_frame: Unscored[Literal["auto", "capture", "viewer"]] = "auto"  # of --path; auto is viewer for nerfstudio's
-    max_faces: Unscored[Count] = 1_000_000  # of --export's mesh
+    max_faces: Unscored[Count] = 50_000  # of --export's mesh
+    texture_size: Unscored[Whole] = 1024  # its texture's side; 0 gives it vertex colours instead
+    surroundings: Unscored[bool] = False  # keep them in the mesh of an orbit, and not only its subject
 
 
 @dataclass
@@ -148,7 +152,7 @@ class TrainingConfig:
     survey_rays: Count = 1_000_000  # that decide which cells the finest grid keeps; fewer for coarser ones
     keep_weight: Fraction = 0.02  # a cell stays if a sample in it, or in a neighbour, adds this much to some pixel
     diffuse_steps: Whole = 0  # first updates without the specular colour, which would excuse wrong geometry
-    robust_steps: Whole = 0  # first updates in which errors count by their size, not its square: faint texture too
+    robust_steps: Whole = 0  # first updates in which small errors count by their size, and so faint texture too
     density_regularization_weight: Weight = 0.0  # of a Cauchy penalty on each sample's energy
     density_regularization_scale: Positive = 1.0  # the larger, the sooner that penalty flattens
     specular_regularization_weight: Weight = 0.02  # of the same on each ray's specular colour
@@ -184,7 +188,7 @@ class Config:
     def __post_init__(self) -> None:
         training = self.training
         require(self.data.downscale >= 1, "data.downscale must be at least 1")
-        require(self.data.max_faces >= 1000, "data.max_faces must be at least 1000")
+        check_export(self.data.max_faces, self.data.texture_size, grid=0)
         require(self.model.resolution <= 1200, "model.resolution must be at most 1200")
         require(all(a < b for a, b in pairwise(training.refine_at)), "training.refine_at must increase")
         require(training.decay_rate <= 1, "training.decay_rate must be at most 1")
@@ -207,6 +211,7 @@ class Batch(NamedTuple):
     colours: Tensor  # [R, 3]: the photo's, on that background
     usable: Tensor  # [R, 1]: 0 under a mask
     it: int = sys.maxsize  # the loss differs in the first updates
+    extras: dict[str, Tensor] = {}  # [R] each, for a copy's own loss: depth, along the ray, and has_depth
 
 
 class Scene(NamedTuple):
@@ -287,12 +292,17 @@ def make_batch(table: PixelTable, config: Config, slots: range, it: int) -> Batc
     backgrounds = noise[:, 1:]
     colours, alphas, usable = table.colours(pixels)
     colours = colours + (1 - alphas) * backgrounds
-    return Batch(rays, torch.from_numpy(backgrounds), torch.from_numpy(colours), torch.from_numpy(usable), it)
+    extras = {}
+    if config.data.extras:
+        depth = torch.from_numpy(table.depths[pixels])
+        extras = {"depth": depth, "has_depth": depth > 0}
+    return Batch(rays, torch.from_numpy(backgrounds), torch.from_numpy(colours), torch.from_numpy(usable), it, extras)
 
 
 # ---- Model: the space, and its contraction ---------------------------------------------------------------------------
 
 KINDS = ("box", "frustum", "ball")  # checkpoints hold their numbers
+BALL_RADIUS = math.pi / 2  # to which `warp` contracts infinity
 
 
 class Space(nn.Module):
@@ -302,8 +312,8 @@ class Space(nn.Module):
     frustum  a forward-facing capture: (x / z, y / z, -1 / z) in front of the average camera
     ball     any other: all of space, contracted to radius arctan |x| around what the cameras look at
 
-    `warp` is the contraction. `unwarp` must invert it, `trace` must step evenly through it, and `fit_space` gives its
-    bounds. Points are [3, ...] here: arithmetic on whole rows is several times faster than on triples.
+    `warp` is the contraction. For another, change `unwarp`, BALL_RADIUS and the `top_speed` in `trace` too, and keep a
+    slope of 1 at the centre. Points are [3, ...] here: arithmetic on whole rows is several times faster than on triples.
     """
 
     frame: Tensor  # [4, 4], float64: from the world to local coordinates, in which the scene's size is about 1
@@ -354,7 +364,7 @@ class Space(nn.Module):
             return torch.cat([x[:2], torch.ones_like(x[:1])]) / (-x[2]).clamp(min=1e-4)
         if self.kind == "ball":
             radius = (x * x).sum(0).sqrt().clamp(min=1e-6)
-            return x * (radius.clamp(max=math.pi / 2 - 1e-4).tan() / radius)
+            return x * (radius.clamp(max=BALL_RADIUS - 1e-4).tan() / radius)
         return x
 
     def is_near_enough(self, x: Tensor) -> Tensor:
@@ -374,7 +384,9 @@ class Space(nn.Module):
             arm = (1 + miss**2).sqrt()
             first = ((self.near - closest) / arm).atan()
             last = torch.full_like(arm, math.pi / 2 - 1e-3)
-            top_speed = (1 + (miss * math.pi / 2) ** 2).sqrt() / arm  # warped length per angle, from 1 to pi / 2
+            # The most warped length per angle, which arctan reaches at infinity. If it is too low, cells are missed:
+            # `trace(...).diff().norm(dim=0)` must stay below `step`.
+            top_speed = (1 + (miss * BALL_RADIUS) ** 2).sqrt() / arm
             angles = _steps(first, last, step / top_speed)
             distances = closest[:, None] + arm[:, None] * angles.tan()
             return self.warp(origins[..., None] + directions[..., None] * distances)
@@ -468,7 +480,7 @@ def fit_space(capture: PosedCapture, points: np.ndarray | None = None) -> Space:
         return Space("box", _frame(axes, focus, unit), cube, distance / 10 / unit, distance / focal / unit)
     near = distance / 4 if depths is None else 0.7 * depths[:, 0].min()
     unit = distance / 2
-    return Space("ball", _frame(axes, focus, unit), cube * math.pi / 2, near / unit, distance / focal / unit)
+    return Space("ball", _frame(axes, focus, unit), cube * BALL_RADIUS, near / unit, distance / focal / unit)
 
 
 # ---- Model: the grid and the field -----------------------------------------------------------------------------------
@@ -563,7 +575,7 @@ def index_cells(coordinates: Tensor) -> Cells:
 
 
 class Grid(nn.Module):
-    """A table of values at the vertices of some cells. Everywhere else is empty."""
+    """Where to sample: the cells that may hold something. A subclass says what is there, in `forward`."""
 
     coordinates: Tensor  # [M, 3]
     placement: Tensor  # [4]: the warped position of cell (0, 0, 0), and a cell's width
@@ -571,12 +583,32 @@ class Grid(nn.Module):
     def __init__(self, bounds: Tensor, width: float, channels: int) -> None:
         """It starts with every cell between the warped corners `bounds` [2, 3]."""
         super().__init__()
+        self.channels = channels
         shape = ((bounds[1] - bounds[0]) / width - 1e-3).ceil().int().tolist()  # rounding must not add a layer
         everywhere = bounds.new_ones(shape).nonzero()
-        placement = F.pad(bounds[0] - MARGIN * width, (0, 1), value=width)
-        rows = self.lay_out(everywhere + MARGIN, placement)
-        self.table = nn.Parameter(bounds.new_zeros(rows, channels))
-        self.register_load_state_dict_pre_hook(Grid.make_room)
+        self.lay_out(everywhere + MARGIN, F.pad(bounds[0] - MARGIN * width, (0, 1), value=width))
+        self.register_load_state_dict_pre_hook(type(self).make_room)
+
+    def forward(self, samples: Samples) -> Tensor:
+        """[S, channels]: a raw density, then the logits of the diffuse colour and of the features. 0 is thin fog."""
+        raise NotImplementedError
+
+    def raw_density(self, samples: Samples) -> Tensor:
+        """[S]. It is asked for far more samples than count in the end, so a shortcut pays."""
+        return self(samples)[:, 0]
+
+    def with_slopes(self, samples: Samples, drawn: Tensor) -> tuple[Tensor, Tensor]:
+        """`forward`, and how much each channel [channels] varies at the `drawn` samples, for the loss to smooth."""
+        values = self(samples)
+        return values, values.new_zeros(self.channels)
+
+    def tables(self) -> list[nn.Parameter]:
+        """The weights that belong to the cells' vertices. They learn at training.lr, and follow a refinement."""
+        return list(self.parameters(recurse=False))
+
+    def warped(self, samples: Samples) -> Tensor:
+        """Their points [3, S] in the warped space."""
+        return self.placement[:3, None] + self.width * samples.points
 
     def lay_out(self, coordinates: Tensor, placement: Tensor) -> int:
         """Take these cells, and count their vertices."""
@@ -591,9 +623,10 @@ class Grid(nn.Module):
     def make_room(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
         """Take the shape of a checkpoint's grid, so that it can be loaded."""
         if prefix + "coordinates" in state:
-            device = self.table.device
+            device = self.placement.device
             rows = self.lay_out(state[prefix + "coordinates"].to(device), state[prefix + "placement"].to(device))
-            self.table.data = self.table.new_zeros(rows, self.table.shape[1])
+            for table in self.tables():
+                table.data = table.new_zeros(rows, table.shape[1])
 
     def sample(self, knots: Tensor, offsets: Tensor, per_chord: int) -> Samples:
         """Evenly spaced samples on the chords between warped knots [3, R, K], where they fall in a cell."""
@@ -616,10 +649,6 @@ class Grid(nn.Module):
         chord, place = is_kept.T.nonzero().unbind(1)  # in order along each ray
         kept = place * len(ray) + chord
         return Samples(pick(ray, chord), pick(cell.flatten(), kept), pick(points.flatten(1), kept), pick(length, chord))
-
-    def stencil(self, samples: Samples) -> tuple[Tensor, Tensor]:
-        """The rows of the table [S, 8] that each sample mixes, and their shares [S, 8]."""
-        return self.cells.corners.index_select(0, samples.cell), trilinear(samples.points.frac())
 
     def rebuild(self, cells: Tensor, factor: float) -> Callable[[Tensor], Tensor]:
         """Change to those of `cells` [M, 3], `factor` times finer, that lie in the present ones.
@@ -647,6 +676,39 @@ class Grid(nn.Module):
         return partial(F.embedding_bag, old.corners[around], per_sample_weights=shares, mode="sum")
 
 
+class Voxels(Grid):
+    """What is there: a table of values at the cells' vertices, which are interpolated."""
+
+    edges: Tensor  # [3, 8]: as shares of a cell's corners, the differences along its x, y and z edge
+
+    def __init__(self, bounds: Tensor, width: float, channels: int) -> None:
+        super().__init__(bounds, width, channels)
+        self.table = nn.Parameter(bounds.new_zeros(int(self.cells.corners.max()) + 1, channels))
+        corner = torch.eye(8).to(bounds)  # corner 4 x + 2 y + z
+        self.register_buffer("edges", corner[[4, 2, 1]] - corner[0], persistent=False)
+
+    def stencil(self, samples: Samples) -> tuple[Tensor, Tensor]:
+        """The rows of the table [S, 8] that each sample mixes, and their shares [S, 8]."""
+        return self.cells.corners.index_select(0, samples.cell), trilinear(samples.points.frac())
+
+    def forward(self, samples: Samples) -> Tensor:
+        return Interpolate.apply(self.table, *self.stencil(samples))
+
+    def raw_density(self, samples: Samples) -> Tensor:
+        return Interpolate.apply(self.table[:, :1].contiguous(), *self.stencil(samples))[:, 0]
+
+    def with_slopes(self, samples: Samples, drawn: Tensor) -> tuple[Tensor, Tensor]:
+        """The slopes are summed squares of the change along three edges of each drawn sample's cell.
+
+        A difference is a mixture of corners too, so one pass over the table gives both.
+        """
+        vertices, shares = self.stencil(samples)
+        vertices = torch.cat([vertices, vertices.index_select(0, drawn).repeat_interleave(3, 0)])
+        shares = torch.cat([shares, self.edges.repeat(len(drawn), 1)])
+        values, changes = Interpolate.apply(self.table, vertices, shares).split([len(samples.ray), 3 * len(drawn)])
+        return values, changes.square().sum(0)
+
+
 class Marched(NamedTuple):
     """Weighted sums over each ray's samples, then the last four of `Rendered`."""
 
@@ -664,6 +726,7 @@ class Rendered(NamedTuple):
     specular: Tensor  # [R, 3], likewise
     opacity: Tensor  # [R, 1]
     nearness: Tensor  # [R, 1]: the near bound over the distance at which the ray ends
+    depth: Tensor  # [R]: that distance, along the ray and in the capture's units, with gradients
     samples: Samples  # those that count
     energy: Tensor  # [S]: density times step
     weights: Tensor  # [S]
@@ -674,26 +737,23 @@ class Rendered(NamedTuple):
 
 
 class Field(nn.Module):
-    """The grid's channels are a raw density, then the logits of the diffuse colour and of the features.
+    """Volume rendering of a grid, whose density is FIRST_DENSITY exp(DENSITY_GAIN raw).
 
-    The density is FIRST_DENSITY exp(DENSITY_GAIN raw). The field is built on its space's device, and must stay there.
+    The field is built on its space's device, and must stay there.
     """
-
-    edges: Tensor  # [3, 8]: as shares of a cell's corners, the differences along its x, y and z edge
 
     def __init__(self, config: ModelConfig, space: Space) -> None:
         super().__init__()
         self.config = config
         self.space = space
-        self.grid = Grid(space.bounds, space.side / config.first_resolution, channels=1 + 3 + config.features)
+        channels = 1 + 3 + config.features
+        self.grid = Voxels(space.bounds, space.side / config.first_resolution, channels).to(space.bounds.device)
         first = nn.Linear(3 + config.features + DIRECTION_CODE, config.hidden)
         second = nn.Linear(config.hidden, config.hidden)
         last = nn.Linear(config.hidden, 3)
         nn.init.zeros_(last.weight)
         nn.init.zeros_(last.bias)
         self.specular = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), last).to(space.bounds.device)
-        corner = torch.eye(8).to(space.bounds)  # corner 4 x + 2 y + z
-        self.register_buffer("edges", corner[[4, 2, 1]] - corner[0], persistent=False)
 
     def coarseness(self, width: float | None = None) -> float:
         """How many times wider than the finest the grid's cells are, or cells of `width`."""
@@ -712,21 +772,10 @@ class Field(nn.Module):
         origins, directions = self.space.localise(rays.origins, rays.directions)  # [3, R]
         knots = self.space.trace(origins, directions, CHORD * self.grid.width, self.grid.box)  # from the near bound on
         samples = self.grid.sample(knots, rays.offsets, per_chord=math.ceil(CHORD * self.config.samples_per_cell))
-        vertices, shares = self.grid.stencil(samples)
-        raw_density = Interpolate.apply(self.grid.table[:, :1].contiguous(), vertices, shares)[:, 0]
+        raw_density = self.grid.raw_density(samples).float()
         weights = blending_weights(self.energy(raw_density, samples), samples.ray, len(rays.offsets))
         kept = (weights >= self.config.min_weight).nonzero()[:, 0]
         return Samples(*(pick(values, kept) for values in samples)), pick(weights, kept)
-
-    def read_grid(self, samples: Samples, drawn: Tensor) -> tuple[Tensor, Tensor]:
-        """The values [S, C] at the samples, and the changes [3 len(drawn), C] along the cells of the `drawn` ones.
-
-        A difference is a mixture of corners too, so one pass over the table gives both.
-        """
-        vertices, shares = self.grid.stencil(samples)
-        vertices = torch.cat([vertices, vertices.index_select(0, drawn).repeat_interleave(3, 0)])
-        shares = torch.cat([shares, self.edges.repeat(len(drawn), 1)])
-        return Interpolate.apply(self.grid.table, vertices, shares).split([len(samples.ray), 3 * len(drawn)])
 
     @torch.compiler.disable  # the number of samples changes with each batch
     def march(self, rays: Rays) -> Marched:
@@ -736,8 +785,8 @@ class Field(nn.Module):
         # The grid is smoothed at up to one sample a ray, drawn by weight: where the running weight passes the offset.
         to_go = pick(rays.offsets, samples.ray) - sum_in_front(weights, samples.ray, R)
         drawn = ((to_go >= 0) & (to_go < weights)).nonzero()[:, 0]
-        values, changes = self.read_grid(samples, drawn)
-        slopes = changes.square().sum(0) * self.coarseness()  # geometry is settled on coarse grids: smooth them more
+        values, slopes = (each.float() for each in self.grid.with_slopes(samples, drawn))
+        slopes = slopes * self.coarseness()  # geometry is settled on coarse grids: smooth them more
 
         energy = self.energy(values[:, 0], samples)
         weights = blending_weights(energy, samples.ray, R)  # again, now with gradients
@@ -746,33 +795,34 @@ class Field(nn.Module):
         moments = torch.stack([sum_by_ray(weights * x, samples.ray, R) for x in samples.points])
         return Marched(blended, opacity, moments, samples, energy, weights, slopes)
 
-    def shade(self, rays: Rays, blended: Tensor, opacity: Tensor, moments: Tensor) -> tuple[Tensor, Tensor]:
-        """Each ray's specular colour and nearness. These shapes are fixed, so this is what `training.compile` takes."""
+    def shade(self, rays: Rays, blended: Tensor, opacity: Tensor, moments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each ray's specular colour, nearness and depth. These shapes are fixed, so `training.compile` takes this."""
         origins, directions = self.space.localise(rays.origins, rays.directions)
         corner, width = self.grid.placement[:, None].split([3, 1])
         in_cells = moments / (opacity.T + 1e-6)  # a ray ends at the weighted mean of its samples
         end = self.space.unwarp(corner + width * in_cells)  # [3, R]
         squared_distance = ((end - origins) / self.space.near).square().sum(0)
         nearness = squared_distance.clamp(min=0.5).rsqrt()[:, None]  # only an empty ray can end much too near
+        depth = self.space.near / nearness[:, 0] / self.space.frame[0, :3].norm().float()
 
         angles = torch.cat([2 * directions, 4 * directions]).T
         centred = 4 * blended - 2 * opacity  # from -2 to 2
         specular = self.specular(torch.cat([centred, directions.T, angles.sin(), angles.cos()], 1)).float()
-        return opacity * specular, nearness
+        return opacity * specular, nearness, depth
 
     @torch.compiler.disable(recursive=False)
     def render(self, rays: Rays) -> Rendered:
         blended, opacity, moments, *of_samples = self.march(rays)
-        specular, nearness = self.shade(rays, blended, opacity, moments)
-        return Rendered(blended[:, :3], specular, opacity, nearness, *of_samples)
+        specular, nearness, depth = self.shade(rays, blended, opacity, moments)
+        return Rendered(blended[:, :3], specular, opacity, nearness, depth, *of_samples)
 
-    def distances(self, rays: Rays, out: Rendered) -> Tensor:
-        """How far each ray [R] goes, in the world's units, until half its light is spent. 0 if it never is."""
+    def median_depths(self, rays: Rays, out: Rendered) -> Tensor:
+        """How far each ray [R] goes until half its light is spent, or else 0. A loss needs `out.depth` instead."""
         R = len(rays.offsets)
         before = sum_in_front(out.weights, out.samples.ray, R)
         is_median = (before < 0.5) & (before + out.weights >= 0.5)
         ray = out.samples.ray[is_median]
-        points = self.space.unwarp(self.grid.placement[:3, None] + self.grid.width * out.samples.points[:, is_median])
+        points = self.space.unwarp(self.grid.warped(out.samples)[:, is_median])
         origins, directions = self.space.localise(rays.origins, rays.directions)
         along = ((points - origins[:, ray]) * directions[:, ray]).sum(0)
         return along.new_zeros(R).index_put_((ray,), along * self.space.unit())
@@ -790,8 +840,13 @@ USUAL_ERROR = 0.03  # at which it is as steep as the squared one
 
 
 def robust(squared_errors: Tensor) -> Tensor:
-    """Charbonnier's loss of each ray's errors [R, 3]."""
-    return 2 * USUAL_ERROR * (squared_errors.mean(1, keepdim=True) + LEAST_ERROR**2).sqrt()
+    """The reverse Huber loss of each ray's errors [R, 3]: small ones count by their size, so that faint texture does.
+
+    Large ones stay squared. By their size alone, a coarse cell would side with the many rays that pass a thin part,
+    and be pruned.
+    """
+    squares = squared_errors.mean(1, keepdim=True) + LEAST_ERROR**2
+    return torch.where(squares < USUAL_ERROR**2, 2 * USUAL_ERROR * squares.sqrt(), squares + USUAL_ERROR**2)
 
 
 def cauchy(x: Tensor, scale: float) -> Tensor:
@@ -837,10 +892,11 @@ def compute_loss(rendered: Rendered, batch: Batch, training: TrainingConfig) -> 
 
 
 def make_optimizer(model: Field, training: TrainingConfig) -> Optimizer:
-    """Two groups: the grid's table, then every other weight."""
-    others = [weight for weight in model.parameters() if weight is not model.grid.table]
+    """Two groups: the grid's tables, then every other weight."""
+    tables = model.grid.tables()
+    others = [weight for weight in model.parameters() if all(weight is not table for table in tables)]
     groups: list[dict[str, Any]] = [
-        {"params": [model.grid.table]},
+        {"params": tables},
         {"params": others, "lr_factor": training.mlp_lr_factor},
     ]
     return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)  # a vertex's gradients are tiny
@@ -861,7 +917,7 @@ LEAST_FACTOR = 1.1  # a smaller refinement is not worth the blur of resampling
 @torch.no_grad()
 def survey(model: Field, table: PixelTable, training: TrainingConfig, factor: float, it: int) -> Tensor:
     """A volume, `factor` times finer than the grid, that is 1 where samples matter to some photo."""
-    device = model.grid.table.device
+    device = model.space.bounds.device
     shape = [math.ceil(factor * size) for size in model.grid.cells.lookup.shape]
     seen = torch.zeros(shape, dtype=torch.uint8, device=device)
     fineness = min(factor / model.coarseness(), 1)  # of the volume, relative to the finest grid
@@ -906,12 +962,15 @@ def refine(model: Field, optimizer: Optimizer, table: PixelTable, config: Config
         seen = seen.index_select(axis, (middles * wanted / factor).long())
 
     resample = grid.rebuild(seen.nonzero().int(), factor)
-    state = optimizer.state.pop(grid.table, {})
-    grid.table = nn.Parameter(resample(grid.table.detach()))
-    optimizer.param_groups[0]["params"][0] = grid.table
-    if state:  # the old second moments are too large for finer cells, which makes a gentle warm-up
-        moments = {"exp_avg": torch.zeros_like(grid.table), "exp_avg_sq": resample(state["exp_avg_sq"])}
-        optimizer.state[grid.table] = state | moments
+    for name, old in list(grid.named_parameters(recurse=False)):
+        new = nn.Parameter(resample(old.detach()))
+        setattr(grid, name, new)
+        if state := optimizer.state.pop(old, None):  # second moments too large for finer cells make a gentle warm-up
+            optimizer.state[new] = state | {
+                "exp_avg": torch.zeros_like(new),
+                "exp_avg_sq": resample(state["exp_avg_sq"]),
+            }
+    optimizer.param_groups[0]["params"] = grid.tables()
     shape = "x".join(str(size - 2 * MARGIN) for size in grid.cells.lookup.shape)
     ranks.say(f"it {it}  grid {shape}, of which {len(grid.coordinates):,} cells are kept")
     return True
@@ -947,7 +1006,7 @@ def fill_gaps(image: Tensor, last_resort: float = 0.5) -> Tensor:
 
 def backdrop(model: Field, camera: Camera, on_white: bool, config: Config) -> Tensor:
     """What stands behind a view's pixels [H W, 3]: white for photos with transparency, or grey, or its gaps filled."""
-    device = model.grid.table.device
+    device = model.space.bounds.device
     height, width = camera.size
     if on_white or not config.data.fill_unseen:
         return torch.tensor(1.0 if on_white else 0.5, device=device).expand(height * width, 3)
@@ -963,7 +1022,7 @@ def render_pixels(
     model: Field, camera: Camera, pixels: np.ndarray, on_white: bool, config: Config, chunk: int = CHUNK
 ) -> Pixels:
     """Some pixels [R] of a view, which are numbered row by row."""
-    device = model.grid.table.device
+    device = model.space.bounds.device
     axis = torch.from_numpy(camera.camera_to_world[:, 2]).to(device)
     behind = backdrop(model.eval(), camera, on_white, config)
     parts = []
@@ -973,7 +1032,7 @@ def render_pixels(
             out = model.render(rays)
         colour = out.on(behind[some])
         nearness = out.nearness * (out.opacity > 0.5)
-        depth = (model.distances(rays, out) * (rays.directions @ axis)).float()
+        depth = (model.median_depths(rays, out) * (rays.directions @ axis)).float()
         parts.append(Pixels(colour.clamp(0, 1), colour - out.specular, out.specular, nearness, depth[:, None]))
     return Pixels(*(torch.cat(values) for values in zip(*parts, strict=True)))
 
@@ -1133,8 +1192,9 @@ def export_surface(model: Field, rig: Rig, config: Config, folder: Path) -> None
     for camera in progress(cameras.values(), "depth maps"):
         out = render_view(model, camera, rig.has_alpha, config)
         maps.append(fusion.DepthMap(camera, out.colour, out.depth[..., 0]))
-    surface = fusion.fuse(maps, deepcopy(model.space).cpu(), model.grid.width, config.data.max_faces)
-    fusion.write_surface(folder, surface)
+    data = config.data
+    surface = fusion.fuse(maps, deepcopy(model.space).cpu(), model.grid.width, whole=data.surroundings)
+    fusion.write_surface(folder, surface, poses_of(rig.train), data.max_faces, data.texture_size)
 
 
 # ---- Training --------------------------------------------------------------------------------------------------------
@@ -1168,7 +1228,7 @@ def parse_args() -> argparse.Namespace:
     add("--save-images", action="store_true", help="with --eval-only, keep plain PNGs; implies --full-scale")
     add("--render", action="store_true", help="write the test views with their depths, and a film, and exit")
     add("--path", type=Path, metavar="FILE", help="--render along nerfstudio's camera_path.json, or a transforms.json")
-    add("--export", action="store_true", help="write a coloured mesh and point cloud, and exit")
+    add("--export", action="store_true", help="write a textured mesh and point cloud, and exit")
     overrides, rest = split_overrides(sys.argv[1:], parser)
     args = parser.parse_intermixed_args(rest, argparse.Namespace(overrides=overrides))
     if args.profile and args.speed_test is None:
@@ -1348,7 +1408,7 @@ def use_checkpoint(
     folder: Path,
 ) -> None:
     """The exports and --eval-only."""
-    device = model.grid.table.device
+    device = model.space.bounds.device
     split = "test" if args.test or args.render else "val"
     path = args.checkpoint or folder / "model.pt"
     stored = load_weights(model, path, config, partial=args.partial)
@@ -1393,6 +1453,12 @@ def main() -> None:
     train_set = scene.photos_of(scene.items["train"], config.data)
     usable = train_set.pixels.usable
     require(usable is None or usable.any(), "the masks leave no pixel to train on")
+    if config.data.extras:
+        require(
+            train_set.pixels.depths.any(), "data.extras asks for depth, but no training photo has a depth_file_path"
+        )
+    elif any(photo.depth for photo in train_set.photos):
+        ranks.say("the photos have depth files, which only a copy with a loss on them needs; see data.extras")
     space = fit_space(train_set, scene.capture.points)
     sizes = sorted({f"{camera.size[1]}x{camera.size[0]}" for camera in train_set.cameras})
     ranks.say(f"size {', '.join(sizes[:4])}; bounds: {space.extra_repr()}")

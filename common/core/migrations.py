@@ -56,12 +56,12 @@ def cascade_config(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def field_config(values: dict[str, Any]) -> dict[str, Any]:
-    """A resolved config lists every key, and `path_frame: capture` there is only the default of its time."""
+    """A resolved config lists every key. In one from before data.surroundings, these two are only its defaults."""
     data = _section(values, "data")
-    is_resolved = {"demo_views", "demo_size", "max_faces", "colmap_path"} <= data.keys()
-    return (
-        _without(values, {"data": ("path_frame",)}) if is_resolved and data.get("path_frame") == "capture" else values
-    )
+    if not {"demo_views", "demo_size", "max_faces", "colmap_path"} <= data.keys() or "surroundings" in data:
+        return values
+    defaults = {"path_frame": "capture", "max_faces": "1000000"}
+    return _without(values, {"data": tuple(key for key, default in defaults.items() if str(data.get(key)) == default)})
 
 
 def refuse_cascade(values: dict[str, Any]) -> None:

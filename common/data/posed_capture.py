@@ -97,6 +97,19 @@ def decode_photo(photo: Photo, size: tuple[int, int]) -> tuple[np.ndarray, np.nd
     return image, usable
 
 
+def read_depths(photo: Photo, camera: Camera) -> np.ndarray:
+    """[H, W] at the camera's size, along its rays. A blend of two depths is none, so the nearest pixel is taken."""
+    if not photo.depth:
+        return np.zeros(camera.size, np.float32)
+    with reading(photo.depth):
+        stored = np.load(photo.depth).squeeze() if photo.depth.suffix == ".npy" else np.asarray(open_image(photo.depth))
+        require(stored.ndim == 2, f"it holds {list(stored.shape)}, and not one depth for each pixel")
+        depths = np.nan_to_num(stored * (1 if stored.dtype.kind == "f" else photo.depth_unit), posinf=0).clip(0)
+    resized = Image.fromarray(depths.astype(np.float32)).resize(camera.size[::-1], Image.Resampling.NEAREST)
+    x, y = camera.rays_at(*np.indices(camera.size))
+    return (resized * np.sqrt(1 + x**2 + y**2)).astype(np.float32)
+
+
 def kind_of_masks(photos: list[Photo], most: int = 12, side: int = 64) -> Literal["ignore", "silhouette"]:
     """An object's silhouettes hide most of the borders, and over a quarter of all. What is unclear is an error."""
     masked = [photo for photo in photos if photo.mask]
@@ -129,6 +142,7 @@ class PixelTable:
     """
 
     def __init__(self, photos: list[Photo], cameras: list[Camera]) -> None:
+        self._sources = list(zip(photos, cameras, strict=True))
         self.cameras = [np.array(values) for values in zip(*cameras, strict=True)]  # each field, for all photos
         self.starts = np.cumsum([0, *(math.prod(camera.size) for camera in cameras)])
         self.has_alpha = any(map(_has_alpha, photos))
@@ -159,6 +173,11 @@ class PixelTable:
     def of(self, number: int) -> slice:
         """The pixels of one photo."""
         return slice(self.starts[number], self.starts[number + 1])
+
+    @cached_property
+    def depths(self) -> np.ndarray:
+        """How far each pixel's ray goes, by the photos' depth files, or else 0. That is 4 more bytes a pixel."""
+        return np.concatenate([read_depths(photo, camera).ravel() for photo, camera in self._sources])
 
     def rays(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Origins and unit directions [N, 3], in float64."""

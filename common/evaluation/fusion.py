@@ -1,4 +1,4 @@
-"""Depth maps become one coloured mesh, through a truncated signed distance (Curless and Levoy 1996).
+"""Depth maps become one textured mesh, through a truncated signed distance (Curless and Levoy 1996).
 
 The voxels are even in a warped space, in which they are about as large as the photos' pixels everywhere. Only those
 near some view's surface are visited. Points are local here, and [3, N].
@@ -17,16 +17,20 @@ from torch import Tensor
 from common.core.errors import require
 from common.core.loader import evenly_spaced
 from common.core.ranks import progress, say
-from common.formats.meshes import write_glb
+from common.evaluation.meshing import bake, decimated, unwrap, vertex_normals
+from common.evaluation.pictures import save_picture
+from common.evaluation.shape_pictures import draw_mesh
+from common.formats.meshes import read_mesh, write_glb, write_textured_glb
 from common.formats.ply import write_ply
 from common.geometry import camera_paths
 from common.geometry.cameras import Camera, poses_of, rigid
-from common.geometry.surfaces import without_specks
+from common.geometry.surfaces import MATERIAL, PLAIN, without_specks
 from common.geometry.voxels import dilate, flat_index
 
 MOST_VIEWS = 100
 LONGEST_SIDE = 800  # pixels, of a depth map
 MOST_VOXELS = 400**3
+MOST_FACES = 1_000_000  # before decimation
 TRUNCATION = 4  # voxels
 LEAST_VIEWS = 2  # that must see a voxel
 SPECK = 0.01  # a part with under this share of the largest part's faces is a floater
@@ -51,12 +55,6 @@ class DepthMap(NamedTuple):
     camera: Camera
     colour: Tensor  # [H, W, 3]
     depth: Tensor  # [H, W]: along the camera's axis, in the world's units; 0 where there is nothing
-
-
-class Surface(NamedTuple):
-    vertices: np.ndarray  # [V, 3], in the world
-    faces: np.ndarray  # [F, 3]
-    colours: np.ndarray  # [V, 3], sRGB from 0 to 1
 
 
 class Ball:
@@ -125,10 +123,15 @@ class Volume(NamedTuple):
         return (self.space.warp(points) - self.corner) / self.width
 
 
-def _surface_points(view: DepthMap, space: Warp) -> Tensor:
-    """Warped, and without those that are too far to be placed."""
-    local = torch.from_numpy(_points_of(view).T).float()
-    return space.warp(local[:, space.is_near_enough(local)])
+def _surface_points(maps: Sequence[DepthMap], space: Warp, whole: bool) -> Tensor:
+    """Warped, and without those that are too far to be placed. Of an orbit, only its subject's, unless `whole`."""
+    local = torch.cat([torch.from_numpy(_points_of(view).T).float() for view in maps], 1)
+    is_kept = space.is_near_enough(local)
+    subject = camera_paths.subject_of(poses_of([view.camera for view in maps]), maps[0].camera.field_of_view)
+    if subject and not whole:
+        centre, radius = subject
+        is_kept &= _length(local - torch.from_numpy(centre)[:, None]) < radius
+    return space.warp(local[:, is_kept])
 
 
 def _voxels_near(points: Tensor, space: Warp, width: float) -> tuple[Volume, Tensor]:
@@ -190,25 +193,71 @@ def _colours(places: Tensor, volume: Volume, maps: Sequence[DepthMap]) -> Tensor
     return totals[:, :3] / totals[:, 3:].clamp(min=1e-20)
 
 
-def fuse(maps: Sequence[DepthMap], space: Warp, width: float, max_faces: int) -> Surface:
-    """Voxels are `width` wide in the warped space, or as much wider as keeps to `max_faces`. All is on the CPU."""
+class Surface(NamedTuple):
+    volume: Volume
+    maps: Sequence[DepthMap]  # in local coordinates
+    places: np.ndarray  # [V, 3]: its vertices, in voxels
+    faces: np.ndarray  # [F, 3]
+
+    def local(self) -> np.ndarray:
+        return self.volume.to_local(torch.from_numpy(self.places).float().T).T.numpy()
+
+    def vertices(self) -> np.ndarray:
+        """[V, 3], in the world."""
+        to_world = self.volume.space.frame.inverse()[:3].numpy()
+        return self.local() @ to_world[:, :3].T + to_world[:, 3]
+
+    def colours_at(self, local: np.ndarray) -> np.ndarray:
+        """sRGB [N, 3] at local points [N, 3] on it."""
+        return _colours(self.volume.to_places(torch.from_numpy(local).float().T), self.volume, self.maps).numpy()
+
+    def with_at_most(self, max_faces: int) -> "Surface":
+        """Errors are measured in voxels, and so about in the photos' pixels."""
+        side = max(self.volume.shape)
+        places, faces = decimated(self.places / side, self.faces, max_faces)
+        return self._replace(places=places * side, faces=faces)
+
+
+def fuse(maps: Sequence[DepthMap], space: Warp, width: float, whole: bool = True) -> Surface:
+    """Voxels are `width` wide in the warped space, or as much wider as keeps to MOST_FACES. All is on the CPU."""
     maps = [_localised(view, space.frame) for view in maps]
-    points = torch.cat([_surface_points(view, space) for view in maps], 1)
+    points = _surface_points(maps, space, whole)
     require(points.numel(), EMPTY)
     while True:
         volume, is_near = _voxels_near(points, space, width)
         places, faces = _zero_crossing(volume, is_near, maps)
         kept, faces = without_specks(places.shape[1], faces, SPECK)
-        if len(faces) <= max_faces:
-            break
-        width = 1.02 * volume.width * math.sqrt(len(faces) / max_faces)
-    places = places[:, kept]
-    to_world = space.frame.inverse()[:3]
-    vertices = to_world[:, :3] @ volume.to_local(places).double() + to_world[:, 3:]
-    return Surface(vertices.T.numpy(), faces, _colours(places, volume, maps).numpy())
+        if len(faces) <= MOST_FACES:
+            return Surface(volume, maps, places[:, kept].T.double().numpy(), faces)
+        width = 1.02 * volume.width * math.sqrt(len(faces) / MOST_FACES)
 
 
-def write_surface(folder: Path, surface: Surface) -> None:
-    write_glb(folder / "mesh.glb", surface.vertices, surface.faces, surface.colours)
-    write_ply(folder / "points.ply", surface.vertices, surface.colours, double=True)
-    say(f"the mesh has {len(surface.faces):,} triangles")
+def upright(vertices: np.ndarray, poses: np.ndarray) -> np.ndarray:
+    """The [4, 4] that stands a mesh on glTF's floor, centred, with a longest side of 2, facing its middle camera."""
+    up = camera_paths.up_direction(poses)
+    right = poses[len(poses) // 2, :, 0]
+    front = np.cross(right, up)
+    front /= np.linalg.norm(front)
+    axes = np.stack([np.cross(up, front), up, front])
+    low, high = np.quantile(vertices @ axes.T, [0, 1], axis=0)
+    foot = np.array([low[0] + high[0], 2 * low[1], low[2] + high[2]]) / 2
+    scale = 2 / (high - low).max()
+    return np.r_[scale * np.c_[axes, -foot], [[0, 0, 0, 1]]]
+
+
+def write_surface(folder: Path, surface: Surface, poses: np.ndarray, max_faces: int, texture_size: int) -> None:
+    """points.ply has all its vertices. mesh.glb has fewer, and its node stands it up. `poses` are the cameras'."""
+    write_ply(folder / "points.ply", surface.vertices(), surface.colours_at(surface.local()), double=True)
+    surface = surface.with_at_most(max_faces)
+    vertices, faces, local = surface.vertices(), surface.faces, surface.local()
+    normals = vertex_normals(vertices, faces)
+    node = upright(vertices, poses)
+    if texture_size:
+        old, faces, uv = unwrap(surface.places / max(surface.volume.shape), faces, texture_size)
+        colours = bake(local[old][faces], uv[faces], texture_size, surface.colours_at)
+        texture = np.dstack([colours, np.broadcast_to(PLAIN[MATERIAL], (texture_size, texture_size, 2))])
+        write_textured_glb(folder / "mesh.glb", vertices[old], faces, normals[old], uv, texture, node)
+    else:
+        write_glb(folder / "mesh.glb", vertices, faces, surface.colours_at(local), normals, node)
+    save_picture(folder / "mesh.png", draw_mesh(read_mesh(folder / "mesh.glb")))
+    say(f"the mesh has {len(faces):,} triangles")

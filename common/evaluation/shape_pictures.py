@@ -14,9 +14,13 @@ from PIL import ImageDraw, ImageFont
 from PIL.Image import Image
 from torch import Tensor
 
+from common.core.loader import random_for
+from common.evaluation import pictures
 from common.evaluation.pictures import grid, heat_map, resized
+from common.geometry import camera_paths
 from common.geometry.cameras import Cameras, look_at, pixel_grid, ray_directions
 from common.geometry.primitives import PrimitiveField, Primitives
+from common.geometry.surfaces import COLOUR, Mesh, areas, paint
 
 # ---- Points as small lit balls, from above and to one side. Near ones are yellow and far ones dark blue --------------
 
@@ -180,3 +184,32 @@ def draw_prompt(prompt: str | Image) -> Tensor:
         middle = TILE_SIDE / 2, TILE_SIDE / 2
         ImageDraw.Draw(prompt).text(middle, text, "black", font, anchor="mm", align="center")
     return torch.from_numpy(np.array(prompt)) / 255
+
+
+def draw_mesh(mesh: Mesh, side: int = 400, count: int = 1_500_000) -> Image:
+    """Its colours and its shape from three sides, as a viewer opens it. Points stand in for its faces."""
+    rng = random_for("preview")
+    sizes = areas(mesh.triangles)
+    faces = rng.choice(len(sizes), count, p=sizes / sizes.sum())
+    shares = rng.dirichlet(np.ones(3), count)
+    points = np.einsum("pc,pcx->px", shares, mesh.triangles[faces])
+    low, high = points.min(0), points.max(0)
+    normals = np.cross(*(mesh.triangles[:, 1:] - mesh.triangles[:, :1]).swapaxes(0, 1))
+    normals /= np.linalg.norm(normals, axis=1, keepdims=True) + 1e-30
+    rows: list[list] = [[], []]
+    for degrees in (-40, 0, 40):
+        turn = math.radians(degrees)
+        pose = camera_paths.looking_at(np.array([math.sin(turn), 0.35, math.cos(turn)]), np.zeros(3), np.eye(3)[1])
+        seen = (points - (low + high) / 2) @ pose[:, :3]
+        column, row = ((0.5 + seen[:, :2] / (2.02 * np.abs(seen[:, :2]).max())) * side).astype(int).T
+        nearest = np.full(side * side, -1)
+        order = np.argsort(-seen[:, 2])
+        nearest[(row * side + column)[order]] = order  # the last to be written stays
+        shown = nearest[nearest >= 0]
+        colours = paint(mesh, faces[shown], shares[shown])[:, COLOUR]
+        shades = 0.15 + 0.7 * np.abs(normals[faces[shown]] @ pose[:, 2:3])
+        for tiles, label, values in zip(rows, ("colour", "shape"), (colours, shades), strict=True):
+            image = np.ones((side * side, 3))
+            image[nearest >= 0] = values
+            tiles.append((f"{label} from {degrees} degrees", torch.from_numpy(image).view(side, side, 3)))
+    return pictures.grid(rows)

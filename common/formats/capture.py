@@ -28,6 +28,8 @@ class Photo(NamedTuple):
     bounds: tuple[float, float] | None = None  # the nearest and farthest depth of what it shows
     mask_is_inverted: bool = False  # as instant-ngp's are: black is what counts
     mask_is_silhouette: bool = False  # what it masks is background, in place of unknown
+    depth: Path | None = None  # an image or .npy of depths along the camera's axis, with 0 where there is none
+    depth_unit: float = 1e-3  # of whole numbers there, in the poses' unit
 
 
 @dataclass

@@ -21,6 +21,7 @@ from common.geometry.surfaces import COLOUR, MATERIAL, Mesh, areas, joined, srgb
 
 SUFFIXES = (".glb", ".gltf", ".obj", ".ply", ".stl", ".off")
 MAX_FACES = 10_000_000
+IN_PLACE = np.eye(4)
 
 # ---- Reading ---------------------------------------------------------------------------------------------------------
 
@@ -92,28 +93,41 @@ def _name_colours(tree: dict[str, Any]) -> None:
         tree["materials"] = [{"pbrMetallicRoughness": {"metallicFactor": 0, "roughnessFactor": 1}}]  # else it is metal
 
 
-def _write_scene(path: Path, vertices: np.ndarray, faces: np.ndarray, normals: np.ndarray | None, **looks: Any) -> None:
+def _write_scene(
+    path: Path, vertices: np.ndarray, faces: np.ndarray, normals: np.ndarray | None, node: np.ndarray, **looks: Any
+) -> None:
     import trimesh
 
     centre = (vertices.min(0) + vertices.max(0)) / 2
     shift = centre * (np.abs(centre).max() > 1000 * np.ptp(vertices, axis=0).max())  # too far for single precision
     mesh = trimesh.Trimesh(vertices - shift, faces, vertex_normals=normals, process=False, **looks)
     scene = trimesh.Scene()
-    scene.add_geometry(mesh, transform=trimesh.transformations.translation_matrix(shift))
+    scene.add_geometry(mesh, transform=node @ trimesh.transformations.translation_matrix(shift))
     content = trimesh.exchange.gltf.export_glb(scene, normals is not None, tree_postprocessor=_name_colours)
     write_atomically(path, content)
 
 
 def write_glb(
-    path: Path, vertices: np.ndarray, faces: np.ndarray, colours: np.ndarray, normals: np.ndarray | None = None
+    path: Path,
+    vertices: np.ndarray,
+    faces: np.ndarray,
+    colours: np.ndarray,
+    normals: np.ndarray | None = None,
+    node: np.ndarray = IN_PLACE,
 ) -> None:
-    """sRGB vertex colours [V, 3] in [0, 1], on a matte material."""
+    """sRGB vertex colours [V, 3] in [0, 1], on a matte material. `node` [4, 4] places the mesh in the scene."""
     linear = srgb_to_linear(colours[:, :3]).astype(np.float32).clip(0, 1)
-    _write_scene(path, vertices, faces, normals, vertex_attributes={"_colours": linear})
+    _write_scene(path, vertices, faces, normals, node, vertex_attributes={"_colours": linear})
 
 
 def write_textured_glb(
-    path: Path, vertices: np.ndarray, faces: np.ndarray, normals: np.ndarray, uv: np.ndarray, texture: np.ndarray
+    path: Path,
+    vertices: np.ndarray,
+    faces: np.ndarray,
+    normals: np.ndarray,
+    uv: np.ndarray,
+    texture: np.ndarray,
+    node: np.ndarray = IN_PLACE,
 ) -> None:
     """`texture` [H, W, 5] holds sRGB colour, roughness and metallic in [0, 1]."""
     from trimesh.visual import TextureVisuals
@@ -124,4 +138,4 @@ def write_textured_glb(
     material = PBRMaterial(
         baseColorTexture=Image.fromarray(levels[..., COLOUR]), metallicRoughnessTexture=Image.fromarray(packed)
     )
-    _write_scene(path, vertices, faces, normals, visual=TextureVisuals(uv, material))
+    _write_scene(path, vertices, faces, normals, node, visual=TextureVisuals(uv, material))

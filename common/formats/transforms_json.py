@@ -110,7 +110,13 @@ def _photo(root: Path, name: str, path: Path, frame: dict[str, Any], top: dict[s
             mask = find_file(candidates(root, frame["mask_path"], largest(root, "masks")))
             mask = mask or find_file(candidates(root, "../" + frame["mask_path"], largest(root, "masks")))  # any tail
             require(mask, f"its mask {frame['mask_path']} does not exist")
-    return make_photo(name, path, *camera)._replace(mask=mask)
+    photo = make_photo(name, path, *camera)._replace(mask=mask)
+    listed = frame.get("depth_file_path") or frame.get("depth_path")  # nerfstudio's key, and instant-ngp's
+    if not listed:
+        return photo
+    places = candidates(root, listed, None)
+    depth = next(filter(Path.is_file, places), places[0])  # a missing one fails only where it is needed
+    return photo._replace(depth=depth, depth_unit=top.get("integer_depth_scale", photo.depth_unit))
 
 
 # ---- Cameras to render from: a camera_path.json, or the frames of a transforms.json in their order -------------------

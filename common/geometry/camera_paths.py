@@ -63,6 +63,17 @@ def distance_to(point: np.ndarray, poses: np.ndarray) -> float:
     return float(np.quantile(depths, 0.5, method="lower"))
 
 
+def subject_of(poses: np.ndarray, field_of_view: float) -> tuple[np.ndarray, float] | None:
+    """The centre and the radius of the ball that the cameras frame, if they stand around one."""
+    centre = focus_point(poses)
+    distance = distance_to(centre, poses)
+    offsets = centre - poses[:, :, 3]
+    aim = (offsets * poses[:, :, 2]).sum(1) / np.maximum(np.linalg.norm(offsets, axis=1), 1e-12)
+    if are_forward_facing(poses) or np.quantile(aim, 0.1) < math.cos(field_of_view / 3):
+        return None
+    return centre, distance * math.sin(field_of_view / 2)
+
+
 def up_direction(poses: np.ndarray) -> np.ndarray:
     """Photographers keep the horizon level, so up is the direction most nearly square to every x axis."""
     right = poses[:, :, 0]

@@ -1,6 +1,6 @@
 """How near the mesh of the built-in scene lies to its true surfaces, in pixels at the subject's distance.
 
-python train_nerf.py && python train_nerf.py --export
+python train_nerf.py && python train_nerf.py --export data.surroundings=true
 python -m tests.benchmarks.nerf_mesh runs/nerf_demo/export/mesh.glb
 """
 
@@ -51,5 +51,6 @@ def measure(mesh, side, views=64):
 
 
 if __name__ == "__main__":
-    for name, value in measure(trimesh.load(sys.argv[1], force="mesh", process=False), side=128).items():
+    (stored,) = trimesh.load_scene(sys.argv[1], process=False).geometry.values()  # without its node's transform
+    for name, value in measure(stored, side=128).items():
         print(f"{name}: {value:.3f}")

@@ -42,13 +42,13 @@ def test_depths_and_the_mesh_are_in_the_captures_units(job, tmp_path):
         return pose * [1, 1, 1, 10]
 
     capture = write_capture(tmp_path / "wall", wall_cameras(size=(96, 128)), move=in_metres)
-    result = job.run(capture, *WEIGHTS, "--render", "--export", "data.film_frames=0")
+    result = job.run(capture, *WEIGHTS, "--render", "--export", "data.film_frames=0", "data.texture_size=0")
     assert not result.stderr
     (depth,) = (np.load(path) for path in job.folder.glob("render/*/0008_08_depth.npy"))
     assert depth.shape == (96, 128)
     assert depth[30:45, 45:60].mean() == pytest.approx(10 * CARD, rel=0.03)
     assert depth[80:90, 90:110].mean() == pytest.approx(10 * WALL, rel=0.05)
-    (mesh,) = (trimesh.load_mesh(path) for path in job.folder.glob("export/*/mesh.glb"))
+    (mesh,) = trimesh.load_scene(next(job.folder.glob("export/*/mesh.glb"))).geometry.values()
     off_surfaces = np.abs(mesh.vertices[:, 2:] / [10 * CARD, 10 * WALL] - 1).min(1)
     assert np.median(off_surfaces) < 0.02 and len(mesh.faces) > 1000
 

@@ -1,12 +1,14 @@
 """What people do to their own copies of the scripts."""
 
 import importlib.util
+import json
 import re
 import sys
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import train_prior
 import train_srt
@@ -20,6 +22,7 @@ from common.data.demo_scenes import make_scene
 from common.formats.scenes import Scenes
 from tests.jobs import ROOT, Job
 from tests.scripts import test_prior_primitives
+from tests.wall_captures import wall_cameras, write_capture
 
 
 def edited(tmp_path, name, *changes):
@@ -47,8 +50,8 @@ def config_of(script, name, *overrides):
     return load_config(script.Config, ROOT / f"tests/configs/{name}.yaml", overrides)
 
 
-def documented_changes(*titles):
-    sections = (ROOT / "docs/your_model.md").read_text().split("\n## ")
+def documented_changes(*titles, page="your_model"):
+    sections = (ROOT / f"docs/{page}.md").read_text().split("\n## ")
     text = "".join(section for section in sections if section.startswith(titles))
     for diff in re.findall(r"```diff\n(.*?)\n```", text, re.DOTALL):
         yield ["\n".join(line[1:] for line in diff.splitlines() if line[:1] != sign) for sign in "+-"]
@@ -188,3 +191,30 @@ def test_the_prior_notices_an_edit_in_place_and_takes_a_copy_with_another_loss(t
     monkeypatch.setattr(train_vae, "SKIP_SCALE", 0.7)
     with pytest.raises(UserError, match="another version of it"):
         test_prior_primitives.tiny(tmp_path, vae=job.folder / "model.pt")
+
+
+def test_the_documented_mlp_takes_the_place_of_the_voxels(tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/your_field.md").read_text(), re.DOTALL)
+    changes = ("class Marched(", f"{code}\n\nclass Marched("), *documented_changes("Another", page="your_field")
+    job = Job("nerf", tmp_path / "run", script=edited(tmp_path, "nerf", *changes))
+    words = "training.max_it=60", "training.refine_at=[30]", "training.validate_every=0", "training.visualize_every=0"
+    job.run(*words, "--exit-after", 40)
+    job.run(*words)
+    scores = job.rows("val")[-1]
+    assert scores["psnr"] > scores["psnr_mean_colour"] and "grid.table" not in job.checkpoint()["model"]
+
+
+def test_the_documented_depth_loss_moves_the_surface(tmp_path):
+    """The files put everything nearer than the photos do."""
+    scene = write_capture(tmp_path / "wall", wall_cameras(size=(24, 32)))
+    top = json.loads((scene / "transforms.json").read_text())
+    Image.fromarray(np.full((12, 16), 2800, np.uint16)).save(scene / "depth.png")
+    top["frames"] = [frame | {"depth_file_path": "depth.png"} for frame in top["frames"]]
+    (scene / "transforms.json").write_text(json.dumps(top))
+    job = Job(
+        "nerf", tmp_path / "run", script=edited(tmp_path, "nerf", *documented_changes("A depth", page="your_field"))
+    )
+    words = scene, "data.format=auto", "data.extras=[depth]", "training.max_it=80", "training.decay_it=200"
+    job.run(*words, "training.refine_at=[30]", "training.validate_every=0", "training.visualize_every=0")
+    job.run(*words, "--render", "data.film_frames=0")
+    assert np.median(np.load(job.folder / "render/000_00_depth.npy")) == pytest.approx(2.8, abs=0.35)

@@ -23,7 +23,6 @@ from common.formats.capture import Capture
 from common.formats.transforms_json import read_path
 from common.geometry.camera_paths import video_path
 from common.geometry.cameras import invert, look_at, poses_of
-from common.geometry.surfaces import srgb_to_linear
 from tests.benchmarks.nerf_mesh import distances_to_truth
 from tests.capture_files import all_rays
 from tests.jobs import FIXTURES, ROOT, Job
@@ -132,7 +131,16 @@ def test_the_checkpoint_alone_gives_a_held_out_view_again_and_a_mesh(trained, tm
     path = tmp_path / "camera_path.json"
     path.write_text(nerfstudio_path([demo_capture(33, SIDE).photos[8].camera.camera_to_world] * 3))
     job = Job("nerf", tmp_path / "run")
-    job.run(*SHORT, "--checkpoint", trained.folder / "model.pt", "--path", path, "--export", "data.path_frame=capture")
+    job.run(
+        *SHORT,
+        "--checkpoint",
+        trained.folder / "model.pt",
+        "--path",
+        path,
+        "--export",
+        "data.path_frame=capture",
+        "data.texture_size=64",
+    )
 
     frames = frames_of(job.folder / "render/camera_path_3_frames_32x32.mp4")
     same, other = (np.asarray(Image.open(trained.folder / f"render/{name}.png")) for name in ("001_0008", "000_0000"))
@@ -140,11 +148,8 @@ def test_the_checkpoint_alone_gives_a_held_out_view_again_and_a_mesh(trained, tm
 
     (mesh,) = trimesh.load(job.folder / "export/mesh.glb", process=False).geometry.values()
     cloud = trimesh.load(job.folder / "export/points.ply", process=False)
-    np.testing.assert_allclose(mesh.vertices, cloud.vertices, atol=1e-5)
-    colours = mesh.visual.vertex_attributes["color"]
-    np.testing.assert_allclose(colours, srgb_to_linear(cloud.colors[:, :3] / 255), atol=0.01)
-    assert mesh.visual.material.metallicFactor == 0
-    assert np.median(distances_to_truth(mesh.vertices)) < 0.26
+    assert max(np.median(distances_to_truth(each.vertices)) for each in (mesh, cloud)) < 0.26
+    assert mesh.visual.material.baseColorTexture.size == (64, 64)
 
 
 @pytest.mark.slow

@@ -244,10 +244,17 @@ def test_the_first_updates_have_a_robust_error_and_no_specular_colour():
     assert "robust" not in losses and sum(losses.values()) - losses["grad_norm"] == pytest.approx(2 * losses["loss"])
 
 
-def test_the_robust_error_is_as_steep_as_the_squared_one_at_the_usual_error():
-    errors = torch.tensor([[nerf.USUAL_ERROR], [0.9]], requires_grad=True)
-    nerf.robust(errors.expand(2, 3) ** 2).sum().backward()
-    assert errors.grad.flatten().tolist() == pytest.approx([2 * nerf.USUAL_ERROR] * 2, rel=0.02)
+def test_the_robust_error_is_steeper_than_the_squared_one_only_for_small_errors():
+    errors = torch.tensor([[0.015], [nerf.USUAL_ERROR], [0.5]], requires_grad=True)
+    nerf.robust(errors.expand(3, 3) ** 2).sum().backward()
+    assert (errors.grad / (2 * errors)).flatten().tolist() == pytest.approx([1.9, 1, 1], rel=0.02)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.3])
+def test_a_cell_that_a_thin_part_crosses_keeps_its_share_of_opacity(share):
+    opacities = torch.linspace(0, 1, 101)[:, None].expand(-1, 3)
+    losses = share * nerf.robust((1 - opacities) ** 2) + (1 - share) * nerf.robust(opacities**2)
+    assert losses.argmin() / 100 == pytest.approx(share)
 
 
 def test_recession_moves_a_fog_away_from_the_cameras():
