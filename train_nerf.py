@@ -143,6 +143,7 @@ class TrainingConfig:
     batch_size: Count = 4096  # rays, over all ranks
     micro_batch_size: Count | None = None  # rays in one forward pass of one rank; gradients are accumulated
     max_it: Count = 4500  # updates in all
+    stretch: Positive = 1.0  # multiplies max_it and every other number of updates in the schedule
     lr: Positive = 0.1  # the grid's peak rate
     mlp_lr_factor: Positive = 0.03  # the MLP's rate over the grid's
     lr_warmup: Whole = 10  # updates over which the rate rises from 0
@@ -176,6 +177,13 @@ class TrainingConfig:
     vgg: str = VGG  # for --lpips: a name on the Hugging Face hub, or a folder with its model.safetensors
     model_selection_metric: Literal["psnr", "mse", "ssim", "lpips"] = "psnr"  # the score that selects model_best.pt
     model_selection_mode: Literal["maximize", "minimize"] = "maximize"
+
+    def __post_init__(self) -> None:
+        """The stretch goes into the other keys, so a run's config.yaml shows the schedule as it is."""
+        for key in ("max_it", "lr_warmup", "decay_it", "diffuse_steps", "robust_steps"):
+            setattr(self, key, math.ceil(self.stretch * getattr(self, key)))
+        self.refine_at = tuple(math.ceil(self.stretch * it) for it in self.refine_at)
+        self.stretch = 1.0
 
 
 @dataclass
@@ -313,7 +321,7 @@ class Space(nn.Module):
     ball     any other: all of space, contracted to radius arctan |x| around what the cameras look at
 
     `warp` is the contraction. For another, change `unwarp`, BALL_RADIUS and the `top_speed` in `trace` too, and keep a
-    slope of 1 at the centre. Points are [3, ...] here: arithmetic on whole rows is several times faster than on triples.
+    slope of 1 at the centre. Points are [3, ...]: arithmetic on whole rows is several times faster than on triples.
     """
 
     frame: Tensor  # [4, 4], float64: from the world to local coordinates, in which the scene's size is about 1

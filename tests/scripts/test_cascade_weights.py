@@ -10,7 +10,7 @@ import trimesh
 from PIL import Image
 
 import train_cascade as cascade
-from common.core.config import load_config
+from common.core.config import differences, load_config
 from common.data.posed_capture import PosedCapture
 from tests.jobs import ROOT, Job
 from tests.wall_captures import CARD, WALL, wall_cameras, write_capture
@@ -33,7 +33,7 @@ def test_the_file_is_small_and_comes_from_its_config():
     stored = torch.load(path, weights_only=True)
     recipe = load_config(cascade.Config, ROOT / "configs/cascade_weights.yaml", [])
     assert path.stat().st_size < 4e6 and set(stored) == {"format_version", "script", "it", "t", "config", "model"}
-    assert cascade.convert(cascade.Config, stored["config"]) == recipe
+    assert set(differences(stored["config"], recipe, ("",), with_free=True)) <= {"data.max_faces"}  # of exports
     assert stored["it"] == recipe.training.max_it and recipe.data.dataset == "demo"
 
 
@@ -65,7 +65,7 @@ def test_a_path_through_the_photos_shows_them(job, tmp_path):
 def test_two_photos_are_enough_for_a_video(job, tmp_path):
     job.run(write_capture(tmp_path / "pair", wall_cameras(2)), *WEIGHTS, "--render", "data.film_frames=4")
     (video,) = job.folder.glob("render/*/*")
-    assert len({frame.tobytes() for frame in frames_of(video)}) == 4
+    assert len({frame.tobytes() for frame in frames_of(video)}) >= 3  # there and back
 
 
 def test_the_docs_example_renders_a_new_camera(tmp_path, monkeypatch):

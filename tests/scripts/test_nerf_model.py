@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -383,3 +384,13 @@ def test_a_gap_takes_after_its_nearer_side():
     image[..., -2:] = 1
     row = nerf.fill_gaps(image)[0, 0, 8]
     assert (row.diff() >= 0).all() and row[2] < 0.2 and row[-3] > 0.8
+
+
+def test_one_key_stretches_the_whole_schedule():
+    plain, long = (
+        load_config(nerf.Config, ROOT / "configs/nerf_cpu.yaml", [f"training.stretch={x}"]).training for x in (1, 3)
+    )
+    for key in ("max_it", "diffuse_steps", "robust_steps", "refine_at"):
+        assert np.array_equal(getattr(long, key), 3 * np.array(getattr(plain, key)))
+    assert [nerf.get_lr(3 * it, long) for it in (5, 900)] == pytest.approx([nerf.get_lr(it, plain) for it in (5, 900)])
+    assert replace(long) == long
