@@ -844,7 +844,8 @@ class Field(nn.Module):
 
 
 LEAST_ERROR = 0.005  # about a level of 255, below which the robust error is squared too
-USUAL_ERROR = 0.03  # at which it is as steep as the squared one
+USUAL_ERROR = 0.03  # above which it is squared again
+ROBUST_WEIGHT = 1 / 3  # the first errors are large, and would drown the penalties that keep surfaces back
 
 
 def robust(squared_errors: Tensor) -> Tensor:
@@ -879,7 +880,9 @@ def compute_loss(rendered: Rendered, batch: Batch, training: TrainingConfig) -> 
         rendered = rendered._replace(specular=0 * rendered.specular)  # DDP still waits for the MLP's gradients
     errors = (rendered.on(batch.backgrounds) - batch.colours) ** 2
     mse = (batch.usable * errors).mean()
-    losses = {"robust": (batch.usable * robust(errors)).mean()} if batch.it < training.robust_steps else {"mse": mse}
+    losses = {"mse": mse}
+    if batch.it < training.robust_steps:
+        losses = {"robust": ROBUST_WEIGHT * (batch.usable * robust(errors)).mean()}
     if training.density_regularization_weight:
         penalty = cauchy(rendered.energy, training.density_regularization_scale).sum()
         losses["density_penalty"] = training.density_regularization_weight * penalty / rays
@@ -934,6 +937,9 @@ def survey(model: Field, table: PixelTable, training: TrainingConfig, factor: fl
         pixels = np.sort(spread_items(first, min(CHUNK, count - first), seed=it, total=len(table)))
         offsets = random_for("survey", it, first).random(len(pixels), np.float32)
         samples, weights = model.visible_samples(to_device(make_rays(*table.rays(pixels), offsets), device))
+        # A thin part is only a faint haze in a coarse grid, so let each ray be as opaque as its photo says.
+        alphas = torch.from_numpy(table.colours(pixels)[1][:, 0]).to(device)
+        weights = weights * pick(alphas / sum_by_ray(weights, samples.ray, len(pixels)), samples.ray)
         points = factor * samples.points[:, weights >= training.keep_weight]
         seen.view(-1)[flat_index(points.long(), shape)] = 1
         if ranks.signals_received:

@@ -12,10 +12,13 @@ training:
   refine_at: [80, 170, 300, 500, 800]
   survey_rays: 400_000
   diffuse_steps: 170
-  robust_steps: 1200  # this and the next three are for the mesh, as the floor's pattern is faint
-  recession_weight: 1.5e-3
-  distortion_weight: 2e-5
-  nearness_weight: 2e-3
+  robust_steps: 1200  # this and the weights are for the mesh, as the floor's pattern is faint
+  recession_weight: 5e-4
+  distortion_weight: 7e-6
+  nearness_weight: 7e-4
+  density_slope_weight: 1e-4
+  colour_slope_weight: 1e-5
+  specular_regularization_weight: 7e-3
   validate_every: 400
   visualize_every: 400
   checkpoint_every: 400

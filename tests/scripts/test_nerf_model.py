@@ -188,6 +188,16 @@ def test_a_finer_grid_holds_the_same_linear_field(factor):
     torch.testing.assert_close(carry(before), vertex_positions())
 
 
+def test_a_survey_keeps_a_faint_haze_where_the_photos_are_opaque_and_only_there():
+    config, model, photos = tiny("box", "training.keep_weight=0.05", "training.survey_rays=100000")
+    model.grid.table.data[:, 0] = -1
+    _, weights = model.visible_samples(nerf.make_rays(*photos.pixels.rays(np.arange(len(photos.pixels)))))
+    assert weights.max() < config.training.keep_weight
+    assert nerf.survey(model, photos.pixels, config.training, 1, 0).sum() > len(model.grid.coordinates) / 2
+    photos.pixels.bytes[:, 3] = 0
+    assert not nerf.survey(model, photos.pixels, config.training, 1, 0).any()
+
+
 def test_refining_keeps_to_the_budget_by_staying_coarser():
     widths, overrides = [], ("model.resolution=48", "training.survey_rays=20000")
     for budget in (10**6, 4000):
