@@ -665,7 +665,7 @@ class UNet(nn.Module):
         return self.on_way_up[level](x.relu()).add_(x)
 
 
-PLANES_AT_ONCE = 4  # in a rendering; as many pixels as one candidate has
+PLANES_AT_ONCE = 7  # in a rendering
 LOGIT_GAIN = 4  # lets the choice of a depth sharpen in few steps
 
 
@@ -728,11 +728,14 @@ class InputNetwork(nn.Module):
 
 def as_image(features: list[Tensor]) -> Tensor:
     """Features [B, C, S, y, x] as one image [B, C, h, w]. Its channels are last in memory, for convolutions."""
-    return from_cells(torch.cat(features, 1)).contiguous(memory_format=torch.channels_last)
+    cells = torch.cat(features, 1).contiguous(memory_format=torch.channels_last_3d)
+    B, C, _, y, x = cells.shape
+    pixels = cells.view(B, C, 2, 2, y, x).permute(0, 4, 2, 5, 3, 1)  # `from_cells` would take over twice as long
+    return pixels.reshape(B, 2 * y, 2 * x, C).movedim(-1, 1)
 
 
 def at_each_pixel(layer: nn.Linear, image: Tensor) -> Tensor:
-    return F.conv2d(image, layer.weight[..., None, None], layer.bias)
+    return layer(image.movedim(1, -1)).movedim(-1, 1)
 
 
 class Blender(nn.Module):
@@ -771,8 +774,9 @@ class Blender(nn.Module):
         pooled = sum_of_products(hidden, from_cells(prior).unbind(1))
         context = self.context(torch.cat([pooled, as_image([centred, pixel_clues])], 1))
         context = context.contiguous(memory_format=torch.channels_last)
-        hidden = [at_each_pixel(self.mix, own).add_(context).relu_() for own in hidden]
-        logits = torch.stack([self.to_logit(own.movedim(1, -1)).movedim(-1, 1) for own in hidden], 1)
+        for view in range(len(hidden)):  # one by one, to free each as it is replaced
+            hidden[view] = (at_each_pixel(self.mix, hidden[view]) + context).relu_()
+        logits = torch.stack([at_each_pixel(self.to_logit, own) for own in hidden], 1)
         weights = (3 * logits.float() + from_cells(log_prior)).softmax(1).unbind(1)  # each [B, 1, h, w]
         blend = sum_of_products(from_cells(colours).unbind(1), weights)
 
@@ -885,6 +889,7 @@ class Cascade(nn.Module):
         logits = self.fine(map(examine, range(0, self.args.candidates, at_once)))
         probability = (logits + candidates.log_prior[:, 0]).softmax(1)  # [B, K, S, y, x]
         colours, seen, shares = (torch.cat(parts, -4) for parts in zip(*found, strict=True))
+        found.clear()
         image = self.blend(colours, seen, shares, probability, proposal, frustum)
         sharper = (2 * probability.detach().log()).softmax(1)  # so that few points hang between two surfaces
         return image, from_cells(weighted_sum(candidates.disparity[:, 0], sharper))

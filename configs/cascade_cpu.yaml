@@ -7,8 +7,8 @@ data:
 model:
   args:
     channels: 16
-    planes: 32
-    candidates: 4
+    planes: 28
+    candidates: 3
 training:
   batch_size: 4
   max_it: 5800

@@ -33,7 +33,8 @@ def test_the_file_is_small_and_comes_from_its_config():
     stored = torch.load(path, weights_only=True)
     recipe = load_config(cascade.Config, ROOT / "configs/cascade_weights.yaml", [])
     assert path.stat().st_size < 4e6 and set(stored) == {"format_version", "script", "it", "t", "config", "model"}
-    assert set(differences(stored["config"], recipe, ("",), with_free=True)) <= {"data.max_faces"}  # of exports
+    for_rendering = {"data.max_faces", "model.args.planes", "model.args.candidates"}
+    assert set(differences(stored["config"], recipe, ("",), with_free=True)) <= for_rendering
     assert stored["it"] == recipe.training.max_it and recipe.data.dataset == "demo"
 
 
