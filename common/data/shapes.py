@@ -330,7 +330,7 @@ def measure_points(clouds: Sequence[Shape]) -> tuple[Tensor, Tensor]:
 
 # An edit to the fitting code gives new fits by itself. To keep the old ones, set FIT_CODE to `fitting_code()`.
 FIT_VERSION = 2
-FIT_CODE = "76455d335afe13d2c0f87741161df484"  # the code that makes the fits of this version
+FIT_CODE = "bf0d135c98c4e2291ce00e1509614dc4"  # the code that makes the fits of this version
 
 
 def fitting_code() -> str:

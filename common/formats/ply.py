@@ -41,6 +41,7 @@ def has_faces(content: bytes) -> bool:
 
 def _rows(body: bytes, start: int, count: int, types: dict[str, list[np.dtype]]) -> tuple[dict[str, Any], int]:
     """An element's columns, and where it ends. A list has two types: of its length, and of its values."""
+    place = start
 
     def take(dtype: Any, number: int) -> np.ndarray:
         nonlocal place
@@ -52,7 +53,6 @@ def _rows(body: bytes, start: int, count: int, types: dict[str, list[np.dtype]])
         return [take(kinds[-1], int(take(kinds[0], 1)[0]) if kinds[1:] else 1) for kinds in types.values()]
 
     # Mostly each list is as long in all rows as in the first, and then they are one table.
-    place = start
     lengths = dict(zip(types, map(len, take_row()), strict=True))
     fields: list[tuple] = []
     for name, kinds in types.items():
@@ -77,10 +77,10 @@ def read_elements(content: bytes) -> dict[str, dict[str, Any]]:
     """For each element that has rows, its columns: arrays of their stated types, or `Lists`."""
     header = _header(content)
     body = content[len(header) :]
-    order = ">" if re.search(rb"(?m)^format\s+binary_big", header) else "<"
+    order: Any = ">" if re.search(rb"(?m)^format\s+binary_big", header) else "<"
     is_text = re.search(rb"(?m)^format\s+ascii", header)
     if is_text:  # which is read as binary in which every number is a double
-        body = np.fromstring(body, sep=" ").tobytes()  # type: ignore[call-overload]
+        body = np.fromstring(body, sep=" ").tobytes()
 
     elements = {}
     place = 0

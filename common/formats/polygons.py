@@ -1,7 +1,7 @@
 """What OBJ, OFF and PLY files share: polygons of any size, with colours or textures. Colours are sRGB."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -12,7 +12,7 @@ from common.geometry.surfaces import COLOUR, PLAIN, REPEAT, Mesh, Texture
 
 
 class Material(NamedTuple):
-    colour: Sequence[float] = PLAIN[COLOUR]
+    colour: Any = PLAIN[COLOUR]
     image: Image.Image | None = None
     scale: Sequence[float] = (1, 1)  # the image is read at uv * scale + offset
     offset: Sequence[float] = (0, 0)
