@@ -1,4 +1,4 @@
-# The fast model on real captures at 128x128: a quarter of an hour on 2 cores.
+# The fast model on real captures at 128x128: ten minutes on 2 cores.
 data:
   dataset: captures
   image_size: [128, 128]
@@ -29,7 +29,7 @@ training:
   decay_rate: 0.04
   muon: true
   grad_clip: 0.01
-  num_workers: 1
+  num_workers: 0
   validate_every: 0  # only at the end
   visualize_every: 0
   checkpoint_every: 200

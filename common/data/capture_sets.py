@@ -98,7 +98,7 @@ class Captures:
             return {self.files[index]: [_digest(capture, capture.held_out)] for index, capture in self._probes()}
         found: dict[str, list[str]] = {}  # one for each photo, so that a resume can do without some
         for index, capture in self._probes():
-            owner = "" if self.is_one_capture else self.name(index)
+            owner = "" if self.is_one_capture else self.files[index]
             identities = capture.identities()
             found |= {f"{owner} {identities[number]}": [_digest(capture, number[None])] for number in capture.pool}
         return found

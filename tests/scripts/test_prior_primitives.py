@@ -75,7 +75,8 @@ def test_surface_points_and_meshes_lie_on_a_ball(tmp_path, capsys):
     assert [path.name for path in tmp_path.iterdir()] == ["sample_0001.glb"]
     assert "sample 0 has no surface" in capsys.readouterr().err
     mesh = trimesh.load(tmp_path / "sample_0001.glb", force="mesh")
-    assert mesh.volume == pytest.approx(4 / 3 * np.pi * 0.6**3, rel=0.03) and mesh.visual.kind == "vertex"
+    assert mesh.volume == pytest.approx(4 / 3 * np.pi * 0.6**3, rel=0.03)
+    assert b"COLOR_0" in (tmp_path / "sample_0001.glb").read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,7 @@ def latents(folder="run/samples"):
 def test_a_prompt_steers_the_samples_and_embeddings_are_made_once(main, encoders, capsys, name, kind):
     words = (
         f"model.prior.condition={kind}",
+        "training.max_it=20",  # a condition reaches the output through three layers that start at zero
         "data.renders=2",
         "data.demo_shapes=4",
         "data.grid=16",
