@@ -32,7 +32,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -291,10 +291,42 @@ def make_rays(origins: np.ndarray, directions: np.ndarray, offsets: np.ndarray |
     return Rays(torch.from_numpy(origins), torch.from_numpy(directions), torch.from_numpy(offsets))
 
 
+EDGE_PIXELS = 4  # the background this near to an object is trained on in full
+BACKGROUND_STRIDE = 11  # of the rest, one pixel in so many is
+
+
+@lru_cache(maxsize=1)
+def pixels_to_train_on(table: PixelTable) -> np.ndarray | None:
+    """Most pixels of a cut-out object's photos are transparent, and teach nothing once space is empty. None is all."""
+    if not table.has_alpha:
+        return None
+    chosen = []
+    for number, camera in enumerate(table.cameras):
+        alpha = torch.from_numpy(table.bytes[table.of(number), 3]).view(camera.size)
+        for _ in range(EDGE_PIXELS):
+            alpha = dilate(alpha)
+        is_chosen = alpha.flatten().numpy() > 0
+        is_chosen[number % BACKGROUND_STRIDE :: BACKGROUND_STRIDE] = True
+        chosen.append((table.starts[number] + is_chosen.nonzero()[0]).astype(np.min_scalar_type(len(table))))
+    return np.concatenate(chosen)
+
+
+def epoch_size(table: PixelTable) -> int:
+    chosen = pixels_to_train_on(table)
+    return len(table if chosen is None else chosen)
+
+
+def draw_pixels(table: PixelTable, first: int, count: int, seed: int) -> np.ndarray:
+    """A stretch of a stream that holds each pixel to train on once an epoch."""
+    chosen = pixels_to_train_on(table)
+    numbers = spread_items(first, count, seed, epoch_size(table))
+    return numbers if chosen is None else chosen[numbers].astype(int)
+
+
 def make_batch(table: PixelTable, config: Config, slots: range, it: int) -> Batch:
     """One rank's part of batch `it`. Each ray depends only on the seed and its place in the stream."""
     size = config.training.batch_size
-    pixels = spread_items(it * size + slots.start, len(slots), config.seed, len(table))
+    pixels = draw_pixels(table, it * size + slots.start, len(slots), config.seed)
     noise = random_for(config.seed, "train", it).random((size, 4), np.float32)[slots.start : slots.stop]
     rays = make_rays(*table.rays(pixels), offsets=noise[:, 0])
     backgrounds = noise[:, 1:]
@@ -932,9 +964,9 @@ def survey(model: Field, table: PixelTable, training: TrainingConfig, factor: fl
     shape = [math.ceil(factor * size) for size in model.grid.cells.lookup.shape]
     seen = torch.zeros(shape, dtype=torch.uint8, device=device)
     fineness = min(factor / model.coarseness(), 1)  # of the volume, relative to the finest grid
-    count = min(math.ceil(training.survey_rays * fineness**1.5), len(table))  # the power is empirical
+    count = min(math.ceil(training.survey_rays * fineness**1.5), epoch_size(table))  # the power is empirical
     for first in ranks.my_share(range(0, count, CHUNK)):
-        pixels = np.sort(spread_items(first, min(CHUNK, count - first), seed=it, total=len(table)))
+        pixels = np.sort(draw_pixels(table, first, min(CHUNK, count - first), seed=it))
         offsets = random_for("survey", it, first).random(len(pixels), np.float32)
         samples, weights = model.visible_samples(to_device(make_rays(*table.rays(pixels), offsets), device))
         # A thin part is only a faint haze in a coarse grid, so let each ray be as opaque as its photo says.
@@ -975,15 +1007,11 @@ def refine(model: Field, optimizer: Optimizer, table: PixelTable, config: Config
         middles = torch.arange(int(factor * size), device=seen.device) + 0.5
         seen = seen.index_select(axis, (middles * wanted / factor).long())
 
+    for old in grid.tables():  # Adam starts afresh: a coarse grid's larger gradients would freeze the new one for long
+        optimizer.state.pop(old, None)
     resample = grid.rebuild(seen.nonzero().int(), factor)
     for name, old in list(grid.named_parameters(recurse=False)):
-        new = nn.Parameter(resample(old.detach()))
-        setattr(grid, name, new)
-        if state := optimizer.state.pop(old, None):  # second moments too large for finer cells make a gentle warm-up
-            optimizer.state[new] = state | {
-                "exp_avg": torch.zeros_like(new),
-                "exp_avg_sq": resample(state["exp_avg_sq"]),
-            }
+        setattr(grid, name, nn.Parameter(resample(old.detach())))
     optimizer.param_groups[0]["params"] = grid.tables()
     shape = "x".join(str(size - 2 * MARGIN) for size in grid.cells.lookup.shape)
     ranks.say(f"it {it}  grid {shape}, of which {len(grid.coordinates):,} cells are kept")
@@ -1486,6 +1514,7 @@ def main() -> None:
     if args.speed_test:
         for_each_rank = max(training.batch_size // args.speed_test // ranks.world_size(), 1)
         training.batch_size = for_each_rank * ranks.world_size()
+    epoch = epoch_size(train_set.pixels)  # here, so that the loader's workers inherit its pixels
     batch_at = partial(make_batch, train_set.pixels, config, ranks.my_slots(training.batch_size))
     optimizer = make_optimizer(model, training)
     scaler = GradScaler(device.type, enabled=autocast(training, device).fast_dtype == torch.float16)
@@ -1552,7 +1581,7 @@ def main() -> None:
         stop = ranks.stop_requested()
 
         if last or due(it, training.print_every):
-            log.training(epoch=it * training.batch_size / len(train_set.pixels), lr=get_lr(max(it - 1, 0), training))
+            log.training(epoch=it * training.batch_size / epoch, lr=get_lr(max(it - 1, 0), training))
         if stop or last or validate or draw or backup or due(it, training.checkpoint_every):
             run.save(backup, final=stop or last)  # first, so that a death during the evaluation loses nothing
         if validate and not stop:

@@ -142,8 +142,9 @@ class PixelTable:
     """
 
     def __init__(self, photos: list[Photo], cameras: list[Camera]) -> None:
-        self._sources = list(zip(photos, cameras, strict=True))
-        self.cameras = [np.array(values) for values in zip(*cameras, strict=True)]  # each field, for all photos
+        self.photos = photos
+        self.cameras = cameras
+        self._stacked = [np.array(values) for values in zip(*cameras, strict=True)]  # each field, for all photos
         self.starts = np.cumsum([0, *(math.prod(camera.size) for camera in cameras)])
         self.has_alpha = any(map(_has_alpha, photos))
         channels = 4 if self.has_alpha else 3
@@ -177,12 +178,12 @@ class PixelTable:
     @cached_property
     def depths(self) -> np.ndarray:
         """How far each pixel's ray goes, by the photos' depth files, or else 0. That is 4 more bytes a pixel."""
-        return np.concatenate([read_depths(photo, camera).ravel() for photo, camera in self._sources])
+        return np.concatenate([depths.ravel() for depths in map(read_depths, self.photos, self.cameras)])
 
     def rays(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Origins and unit directions [N, 3], in float64."""
         owners = np.searchsorted(self.starts, pixels, side="right") - 1
-        return Camera._make(values[owners] for values in self.cameras).world_rays(pixels - self.starts[owners])
+        return Camera._make(values[owners] for values in self._stacked).world_rays(pixels - self.starts[owners])
 
     def colours(self, pixels: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Premultiplied colours [N, 3], alphas [N, 1], and 0 where masked or else 1 [N, 1], in float32."""
