@@ -351,7 +351,7 @@ def sample_crop(capture: PosedCapture, data: DataConfig, rng: np.random.Generato
     count = data.num_input_views
     inputs = rng.permutation(others[: count + rng.integers(3)])[:count]  # now and then not quite the nearest
     presence = (np.arange(count) < len(inputs)).astype(float)  # if photos run short, repeats get presence 0
-    if len(inputs) > 2 and rng.random() < 0.1:  # an input that is fading in or out, as in a film
+    if len(inputs) > 2 and rng.random() < 0.1:  # an input that is fading in or out, as in a video
         presence[0] = rng.random()
     shot = Shot(camera, np.resize(inputs, count), presence, capture.disparities(camera, np.array([number])))
 
@@ -1191,7 +1191,7 @@ def export_surface(model: Cascade, capture: PosedCapture, config: Config, folder
         shot = capture.shot(camera, config.data.num_input_views, without=number)
         image, depth, _ = predict(model, capture, shot, config)
         maps.append(fusion.DepthMap(camera, image, depth))
-    space = fusion.Ball(maps)
+    space = fusion.Contraction(maps)
     data = config.data
     surface = fusion.fuse(maps, space, VOXEL_PIXELS * space.pixel, whole=data.surroundings)
     fusion.write_surface(folder, surface, capture.poses[capture.pool], data.max_faces, data.texture_size)

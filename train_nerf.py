@@ -3,7 +3,7 @@
     python train_nerf.py                                 the demo: a built-in scene, two minutes on 2 cores
     python train_nerf.py configs/nerf_cpu.yaml SCENE     a folder from COLMAP, nerfstudio, instant-ngp, Blender or LLFF
     python train_nerf.py CONFIG SCENE --eval-only --test --lpips
-    python train_nerf.py CONFIG SCENE --render --export  test views with depths, a film, a mesh and a point cloud
+    python train_nerf.py CONFIG SCENE --render --export  test views with depths, a video, a mesh and a point cloud
 
 For photos without poses, or a video, run `python -m common.poses PHOTOS_OR_VIDEO SCENE` first.
 
@@ -11,7 +11,7 @@ The volume rendering is NeRF's (Mildenhall et al. 2020). In place of its network
 and refined as it trains (Fridovich-Keil et al. 2022, "Plenoxels"), and holds a density, a diffuse colour and features.
 A small MLP, run once per ray, turns the blended features into the specular colour (Hedman et al. 2021, "SNeRG"). The
 grid spans a warped space that is fitted to the capture, so one code serves objects, rooms and forward-facing views.
-Beside the squared error and the Cauchy penalties, the loss has terms for distortion, nearness and the grid's slopes.
+Beside the squared error and the Cauchy penalties, the loss has terms for distortion, nearness and total variation.
 
 In the warped space a ray is a curve. It is cut at *knots* into straight *chords*, and only the chords near occupied
 cells get samples. Their number varies, so an update waits for a GPU several times. A sample's *energy* is its optical
@@ -117,7 +117,7 @@ class DataConfig:
     fill_unseen: Free[bool] = False  # what no photo saw takes the colours around it in a view, in place of grey
     demo_views: Count = 64  # demo: how many photos
     demo_size: Count = 128  # demo: their side in pixels
-    film_frames: Unscored[Whole] = 120  # of --render's own path, at 30 a second; 0 leaves any film out
+    film_frames: Unscored[Whole] = 120  # of --render's own path, at 30 a second; 0 leaves any video out
     film_size: Unscored[tuple[Count, Count] | None] = None  # height and width, in place of the photos' or the path's
     path_frame: Unscored[Literal["auto", "capture", "viewer"]] = "auto"  # of --path; auto is viewer for nerfstudio's
     max_faces: Unscored[Count] = 50_000  # of --export's mesh
@@ -161,8 +161,8 @@ class TrainingConfig:
     distortion_weight: Weight = 1e-4  # gathers each ray's weight in one place; in cells, so finer grids feel it more
     nearness_weight: Weight = 4e-3  # keeps what the photos leave open from settling just in front of the cameras
     recession_weight: Weight = 0.0  # the same at all depths: a surface forms from the front, and so too near
-    density_slope_weight: Weight = 3e-4  # smooths the grid at the samples that count most
-    colour_slope_weight: Weight = 3e-5  # the same for its colour and features
+    density_slope_weight: Weight = 3e-4  # total variation of the density, at the samples that count most
+    colour_slope_weight: Weight = 3e-5  # the same for the colour and features
     grad_clip: Weight = 0.0  # largest gradient norm; 0 turns it off
     mixed_prec: bool = True  # bf16 on a GPU, or fp16 if it lacks that; nothing on a CPU
     compile: bool = False  # torch.compile the work on whole rays, for training
@@ -341,18 +341,18 @@ def make_batch(table: PixelTable, config: Config, slots: range, it: int) -> Batc
 
 # ---- Model: the space, and its contraction ---------------------------------------------------------------------------
 
-KINDS = ("box", "frustum", "ball")  # checkpoints hold their numbers
-BALL_RADIUS = math.pi / 2  # to which `warp` contracts infinity
+KINDS = ("box", "ndc", "contracted")  # checkpoints hold their numbers
+OUTER_RADIUS = math.pi / 2  # to which `warp` contracts infinity
 
 
 class Space(nn.Module):
     """A bounded, warped space, in which an even grid is about as fine as a capture's pixels everywhere.
 
-    box      an object on transparency: space itself
-    frustum  a forward-facing capture: (x / z, y / z, -1 / z) in front of the average camera
-    ball     any other: all of space, contracted to radius arctan |x| around what the cameras look at
+    box         an object on transparency: space itself
+    ndc         a forward-facing capture: (x / z, y / z, -1 / z) in front of the average camera
+    contracted  any other: all of space, contracted to radius arctan |x| around what the cameras look at
 
-    `warp` is the contraction. For another, change `unwarp`, BALL_RADIUS and the `top_speed` in `trace` too, and keep a
+    `warp` is the contraction. For another, change `unwarp`, OUTER_RADIUS and the `top_speed` in `trace` too, and keep a
     slope of 1 at the centre. Points are [3, ...]: arithmetic on whole rows is several times faster than on triples.
     """
 
@@ -392,33 +392,33 @@ class Space(nn.Module):
         return origins.float(), (directions * (directions * directions).sum(0).rsqrt()).float()
 
     def warp(self, x: Tensor) -> Tensor:
-        if self.kind == "frustum":
+        if self.kind == "ndc":
             return torch.cat([x[:2], -torch.ones_like(x[:1])]) / x[2]
-        if self.kind == "ball":
+        if self.kind == "contracted":
             radius = (x * x).sum(0).sqrt().clamp(min=1e-6)
             return x * (radius.atan() / radius)
         return x
 
     def unwarp(self, x: Tensor) -> Tensor:
-        if self.kind == "frustum":
+        if self.kind == "ndc":
             return torch.cat([x[:2], torch.ones_like(x[:1])]) / (-x[2]).clamp(min=1e-4)
-        if self.kind == "ball":
+        if self.kind == "contracted":
             radius = (x * x).sum(0).sqrt().clamp(min=1e-6)
-            return x * (radius.clamp(max=BALL_RADIUS - 1e-4).tan() / radius)
+            return x * (radius.clamp(max=OUTER_RADIUS - 1e-4).tan() / radius)
         return x
 
     def is_near_enough(self, x: Tensor) -> Tensor:
         """Which local points [3, N] belong in an exported mesh. The depths of farther ones are too rough."""
-        if self.kind == "frustum":
+        if self.kind == "ndc":
             return x[2] < 20 * self.near
-        return (x * x).sum(0).sqrt() < (5 if self.kind == "ball" else math.inf)
+        return (x * x).sum(0).sqrt() < (5 if self.kind == "contracted" else math.inf)
 
     def trace(self, origins: Tensor, directions: Tensor, step: float, box: Tensor) -> Tensor:
         """Warped points [3, R, K], at most `step` apart, along local rays for as long as they may be in `box`.
 
         A ray that needs fewer than K points repeats its last.
         """
-        if self.kind == "ball":  # equal angles, seen from a point beside the ray, are nearly equal warped lengths
+        if self.kind == "contracted":  # equal angles from a point beside the ray are nearly equal warped lengths
             closest = -(origins * directions).sum(0)
             miss = (origins + closest * directions).square().sum(0).sqrt()
             arm = (1 + miss**2).sqrt()
@@ -426,12 +426,12 @@ class Space(nn.Module):
             last = torch.full_like(arm, math.pi / 2 - 1e-3)
             # The most warped length per angle, which arctan reaches at infinity. If it is too low, cells are missed:
             # `trace(...).diff().norm(dim=0)` must stay below `step`.
-            top_speed = (1 + (miss * BALL_RADIUS) ** 2).sqrt() / arm
+            top_speed = (1 + (miss * OUTER_RADIUS) ** 2).sqrt() / arm
             angles = _steps(first, last, step / top_speed)
             distances = closest[:, None] + arm[:, None] * angles.tan()
             return self.warp(origins[..., None] + directions[..., None] * distances)
         first = torch.full_like(origins[0], self.near)
-        if self.kind == "frustum":  # rays stay straight, and run from the near plane to their vanishing point
+        if self.kind == "ndc":  # rays stay straight, and run from the near plane to their vanishing point
             directions = torch.cat([directions[:2], directions[2:].clamp(min=1e-3)])
             origins = self.warp(origins + directions * ((self.near - origins[2]) / directions[2]).clamp(min=0))
             directions = F.normalize(F.pad(directions[:2] / directions[2], (0, 0, 0, 1)) - origins, dim=0)
@@ -465,9 +465,9 @@ def _frame(axes: np.ndarray, centre: np.ndarray, unit: float) -> Tensor:
     return rigid(torch.tensor(axes / unit), torch.tensor(-axes @ centre / unit))
 
 
-def _frustum(cameras: list[Camera], frame: Tensor, near: float, pixel: float) -> Space | None:
+def _ndc_space(cameras: list[Camera], frame: Tensor, near: float, pixel: float) -> Space | None:
     """The frustum that holds all that the cameras see beyond `near`, unless they reach too far aside or ahead."""
-    space = Space("frustum", frame, torch.zeros(2, 3), near, pixel)
+    space = Space("ndc", frame, torch.zeros(2, 3), near, pixel)
     corners = []
     for camera in cameras:
         height, width = camera.size
@@ -476,7 +476,7 @@ def _frustum(cameras: list[Camera], frame: Tensor, near: float, pixel: float) ->
     if directions[2].min() < 0.3 or origins[2].max() > near / 2:
         return None
     reached = torch.cat([origins + directions * (z - origins[2]) / directions[2] for z in (near, 1e6)], 1)
-    return Space("frustum", frame, torch.stack(space.warp(reached).aminmax(dim=1)), near, pixel)
+    return Space("ndc", frame, torch.stack(space.warp(reached).aminmax(dim=1)), near, pixel)
 
 
 def fit_space(capture: PosedCapture, points: np.ndarray | None = None) -> Space:
@@ -505,9 +505,9 @@ def fit_space(capture: PosedCapture, points: np.ndarray | None = None) -> Space:
     if camera_paths.are_forward_facing(poses):
         near = min(distance / 2, 3 * spread) if depths is None else 0.8 * depths[:, 0].min()
         average = camera_paths.looking_at(middle, middle + camera_paths.mean_direction(poses), up)
-        frustum = _frustum(cameras, _frame(average[:, :3].T, middle, spread), near / spread, 1 / focal)
-        if frustum:
-            return frustum
+        ndc = _ndc_space(cameras, _frame(average[:, :3].T, middle, spread), near / spread, 1 / focal)
+        if ndc:
+            return ndc
 
     level = np.cross(poses[0, :, 0], up)
     level /= np.linalg.norm(level)
@@ -520,7 +520,7 @@ def fit_space(capture: PosedCapture, points: np.ndarray | None = None) -> Space:
         return Space("box", _frame(axes, focus, unit), cube, distance / 10 / unit, distance / focal / unit)
     near = distance / 4 if depths is None else 0.7 * depths[:, 0].min()
     unit = distance / 2
-    return Space("ball", _frame(axes, focus, unit), cube * BALL_RADIUS, near / unit, distance / focal / unit)
+    return Space("contracted", _frame(axes, focus, unit), cube * OUTER_RADIUS, near / unit, distance / focal / unit)
 
 
 # ---- Model: the grid and the field -----------------------------------------------------------------------------------
@@ -637,7 +637,7 @@ class Grid(nn.Module):
         """[S]. It is asked for far more samples than count in the end, so a shortcut pays."""
         return self(samples)[:, 0]
 
-    def with_slopes(self, samples: Samples, drawn: Tensor) -> tuple[Tensor, Tensor]:
+    def with_variation(self, samples: Samples, drawn: Tensor) -> tuple[Tensor, Tensor]:
         """`forward`, and how much each channel [channels] varies at the `drawn` samples, for the loss to smooth."""
         values = self(samples)
         return values, values.new_zeros(self.channels)
@@ -737,8 +737,8 @@ class Voxels(Grid):
     def raw_density(self, samples: Samples) -> Tensor:
         return Interpolate.apply(self.table[:, :1].contiguous(), *self.stencil(samples))[:, 0]
 
-    def with_slopes(self, samples: Samples, drawn: Tensor) -> tuple[Tensor, Tensor]:
-        """The slopes are summed squares of the change along three edges of each drawn sample's cell.
+    def with_variation(self, samples: Samples, drawn: Tensor) -> tuple[Tensor, Tensor]:
+        """The total variation is the summed squares of the change along three edges of each drawn sample's cell.
 
         A difference is a mixture of corners too, so one pass over the table gives both.
         """
@@ -758,7 +758,7 @@ class Marched(NamedTuple):
     samples: Samples
     energy: Tensor
     weights: Tensor
-    slopes: Tensor
+    variation: Tensor
 
 
 class Rendered(NamedTuple):
@@ -770,7 +770,7 @@ class Rendered(NamedTuple):
     samples: Samples  # those that count
     energy: Tensor  # [S]: density times step
     weights: Tensor  # [S]
-    slopes: Tensor  # [C]: summed squares of the table's change along three edges of the cells of some drawn samples
+    variation: Tensor  # [C]: summed squares of the table's change along three edges of the cells of some drawn samples
 
     def on(self, background: Tensor | float) -> Tensor:
         return self.diffuse + self.specular + (1 - self.opacity) * background
@@ -825,15 +825,15 @@ class Field(nn.Module):
         # The grid is smoothed at up to one sample a ray, drawn by weight: where the running weight passes the offset.
         to_go = pick(rays.offsets, samples.ray) - sum_in_front(weights, samples.ray, R)
         drawn = ((to_go >= 0) & (to_go < weights)).nonzero()[:, 0]
-        values, slopes = (each.float() for each in self.grid.with_slopes(samples, drawn))
-        slopes = slopes * self.coarseness()  # geometry is settled on coarse grids: smooth them more
+        values, variation = (each.float() for each in self.grid.with_variation(samples, drawn))
+        variation = variation * self.coarseness()  # geometry is settled on coarse grids: smooth them more
 
         energy = self.energy(values[:, 0], samples)
         weights = blending_weights(energy, samples.ray, R)  # again, now with gradients
         blended = sum_by_ray(weights[:, None] * values.sigmoid(), samples.ray, R)[:, 1:]
         opacity = sum_by_ray(weights, samples.ray, R)[:, None]
         moments = torch.stack([sum_by_ray(weights * x, samples.ray, R) for x in samples.points])
-        return Marched(blended, opacity, moments, samples, energy, weights, slopes)
+        return Marched(blended, opacity, moments, samples, energy, weights, variation)
 
     def shade(self, rays: Rays, blended: Tensor, opacity: Tensor, moments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each ray's specular colour, nearness and depth. These shapes are fixed, so `training.compile` takes this."""
@@ -929,8 +929,8 @@ def compute_loss(rendered: Rendered, batch: Batch, training: TrainingConfig) -> 
         losses["nearness"] = training.nearness_weight * penalty
     if training.recession_weight:
         losses["recession"] = training.recession_weight * (rendered.opacity.detach() * rendered.nearness).mean()
-    losses["density_slope"] = training.density_slope_weight * rendered.slopes[0] / rays
-    losses["colour_slope"] = training.colour_slope_weight * rendered.slopes[1:].sum() / rays
+    losses["density_slope"] = training.density_slope_weight * rendered.variation[0] / rays
+    losses["colour_slope"] = training.colour_slope_weight * rendered.variation[1:].sum() / rays
     return {"loss": torch.stack(list(losses.values())).sum(), "mse": mse} | losses
 
 
@@ -955,6 +955,7 @@ def autocast(training: TrainingConfig, device: torch.device) -> torch.autocast:
 
 CHUNK = 8192  # rays in one pass without gradients
 LEAST_FACTOR = 1.1  # a smaller refinement is not worth the blur of resampling
+MORE_MARGIN = 3  # cells that a coarse grid may keep around those that matter, beyond the usual one
 
 
 @torch.no_grad()
@@ -997,6 +998,11 @@ def refine(model: Field, optimizer: Optimizer, table: PixelTable, config: Config
     if ranks.stop_requested():
         return False
     require(seen.any(), f"the field is empty at it {it}; refine later (training.refine_at), or check the poses")
+
+    # A coarse grid's surfaces are often cells away from the true ones, so keep a wide margin while that is cheap.
+    for _ in range(MORE_MARGIN):
+        if model.coarseness() > LEAST_FACTOR * wanted and seen.count_nonzero() < config.model.max_cells / 3:
+            seen = dilate(seen)
 
     # If that would keep too many cells, go less fine, and resample the survey to match.
     affordable = min(config.model.max_cells / int(seen.count_nonzero()), 1)
@@ -1219,7 +1225,7 @@ def export_video(model: Field, rig: Rig, config: Config, path: Path | None, fold
     if path:
         video = videos.video_from_file(path, rig.train + rig.others, rig.orientation, data.film_size, data.path_frame)
     else:
-        depth = 2 * space.unit() * (space.near if space.kind == "frustum" else 1)
+        depth = 2 * space.unit() * (space.near if space.kind == "ndc" else 1)
         cameras = [camera.reduced(data.downscale) for camera in rig.train]
         video = videos.video_among(cameras, depth, data.film_frames, data.film_size)
     frames = (render_view(model, camera, rig.has_alpha, config).colour for camera in progress(video.cameras, "video"))
@@ -1268,7 +1274,7 @@ def parse_args() -> argparse.Namespace:
     add("--profile", action="store_true", help="as --speed_test, with a trace and the costliest operators")
     add("--lpips", action="store_true", help="add LPIPS to the scores; implies --full-scale")
     add("--save-images", action="store_true", help="with --eval-only, keep plain PNGs; implies --full-scale")
-    add("--render", action="store_true", help="write the test views with their depths, and a film, and exit")
+    add("--render", action="store_true", help="write the test views with their depths, and a video, and exit")
     add("--path", type=Path, metavar="FILE", help="--render along nerfstudio's camera_path.json, or a transforms.json")
     add("--export", action="store_true", help="write a textured mesh and point cloud, and exit")
     overrides, rest = split_overrides(sys.argv[1:], parser)

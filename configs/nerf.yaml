@@ -16,8 +16,9 @@ training:
   survey_rays: 30_000_000
   diffuse_steps: 400
   robust_steps: 5000
-  nearness_weight: 5e-4
   recession_weight: 1.2e-3
+  density_slope_weight: 2e-4
+  colour_slope_weight: 1.2e-5
   num_workers: 8
   validate_every: 5000
   visualize_every: 5000

@@ -2,24 +2,28 @@
 data:
   fill_unseen: true
 model:
-  resolution: 640
+  resolution: 680
   levels: 6
-  max_cells: 4_000_000
+  max_cells: 3_800_000
+  features: 12
+  hidden: 128
 training:
   batch_size: 12_288
-  max_it: 5600
+  max_it: 6300
   lr: 0.11
-  decay_it: 5600
+  decay_it: 7200
   decay_rate: 0.05
-  refine_at: [110, 230, 400, 650, 1050, 1700, 2600]
-  survey_rays: 4_000_000
+  refine_at: [170, 350, 580, 900, 1400, 2100, 3200]
+  survey_rays: 5_000_000
   keep_weight: 0.03
-  diffuse_steps: 400
-  robust_steps: 2600
-  distortion_weight: 7e-5
-  nearness_weight: 5e-4
-  recession_weight: 1.2e-3
-  density_slope_weight: 2e-4
-  colour_slope_weight: 2.5e-5
+  diffuse_steps: 580
+  robust_steps: 2100
+  specular_regularization_weight: 1e-4
+  specular_regularization_scale: 100  # so that highlights cost little
+  distortion_weight: 6e-5
+  nearness_weight: 5e-3
+  recession_weight: 1.4e-3
+  density_slope_weight: 1.5e-4
+  colour_slope_weight: 1.2e-5
   validate_every: 0
   visualize_every: 0

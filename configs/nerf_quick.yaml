@@ -9,10 +9,8 @@ model:
 training:
   batch_size: 4096
   max_it: 2000
-  lr: 0.2
-  mlp_lr_factor: 0.015
-  lr_warmup: 550
-  decay_it: 1450
+  lr: 0.13
+  decay_it: 2000
   decay_rate: 0.08
   refine_at: [100, 200, 330, 550]
   survey_rays: 400_000

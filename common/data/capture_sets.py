@@ -76,7 +76,7 @@ class Captures:
         return type(self)(history.unseen(items, "captures"), self.split, self.reading)
 
     def chosen(self, limit: int | None) -> Sequence[int]:
-        """The captures to evaluate or film, if there may be only `limit`."""
+        """The captures to evaluate or render, if there may be only `limit`."""
         return evenly_spaced(len(self), limit)
 
     def for_this_rank(self, limit: int | None, allowance: Allowance) -> Iterator[tuple[int, PosedCapture, list[int]]]:

@@ -57,7 +57,7 @@ class DepthMap(NamedTuple):
     depth: Tensor  # [H, W]: along the camera's axis, in the world's units; 0 where there is nothing
 
 
-class Ball:
+class Contraction:
     """A `Warp` for a caller that has none: all of space, contracted around the middle of what the views show."""
 
     near = 0.0

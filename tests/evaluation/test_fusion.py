@@ -40,7 +40,7 @@ def scene(kind):
     photos = opened(capture(kind))
     views = [camera.resized((96, 96)) for camera in photos.cameras]
     space = fit_space(photos, None)
-    return views, space, np.array([0, 0, 9 if kind == "frustum" else 0.5]), space.pixel / 6
+    return views, space, np.array([0, 0, 9 if kind == "ndc" else 0.5]), space.pixel / 6
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -55,18 +55,18 @@ def test_the_mesh_is_the_ball_in_the_worlds_coordinates_without_a_speck(kind):
     assert np.median(np.abs(surface.colours_at(surface.local()) - 0.5 - offsets / RADIUS / 2)) < 0.01
     mesh = trimesh.Trimesh(offsets, surface.faces)
     assert ((mesh.face_normals * mesh.triangles_center).sum(1) > 0).mean() > 0.99
-    assert mesh.area > (0.3 if kind == "frustum" else 0.7) * 4 * np.pi * RADIUS**2
+    assert mesh.area > (0.3 if kind == "ndc" else 0.7) * 4 * np.pi * RADIUS**2
 
 
 def test_an_empty_field_is_an_error():
-    views, space, _, width = scene("ball")
+    views, space, _, width = scene("contracted")
     with pytest.raises(UserError, match="no surface"):
         fusion.fuse(depth_maps(views, []), space, width)
 
 
 def test_an_orbits_mesh_is_its_subject_upright_and_textured(tmp_path):
     """A second ball stands at the edge of what the cameras frame."""
-    views, space, centre, width = scene("ball")
+    views, space, centre, width = scene("contracted")
     poses = poses_of(views)
     _, radius = camera_paths.subject_of(poses, views[0].field_of_view)
     maps = depth_maps(views, [(centre, RADIUS), (centre + np.array([radius + 1.3, 0, 0]), 1)])

@@ -20,7 +20,7 @@ from common.geometry.cameras import Camera
 from tests.capture_files import moved, opened
 from tests.jobs import ROOT, Job
 
-KINDS = ["box", "frustum", "ball"]
+KINDS = ["box", "ndc", "contracted"]
 
 
 def capture(kind):
@@ -29,7 +29,7 @@ def capture(kind):
     if kind == "box":
         alpha = np.pad(np.full((8, 8, 1), 255, np.uint8), ((4, 4), (4, 4), (0, 0)))
         return [photo._replace(source=np.concatenate([photo.source, alpha], -1)) for photo in photos]
-    if kind == "frustum":
+    if kind == "ndc":
         shifts = random_for(0).uniform(-1, 1, (12, 3)) * [1, 1, 0.1]
         return [moved(photo, np.c_[np.eye(3), shift]) for photo, shift in zip(photos, shifts, strict=True)]
     return photos
@@ -98,7 +98,7 @@ def test_the_cauchy_penalties_are_per_ray():
         for k, xs in values.items()
         for name, x in zip(("weight", "scale"), xs, strict=True)
     ]
-    config, model, photos = tiny("ball", *keys)
+    config, model, photos = tiny("contracted", *keys)
     batch = nerf.make_batch(photos.pixels, config, range(192), 0)
     out = model(batch)
     out = out._replace(energy=torch.full_like(out.energy, 2), specular=torch.full_like(out.specular, -0.5))
@@ -153,7 +153,7 @@ def test_skipping_space_changes_nothing_and_dropping_samples_little(kind):
 
 
 def test_what_no_photo_saw_takes_the_colour_around_it_whichever_pixels_are_asked_for():
-    config, model, photos = tiny("frustum")
+    config, model, photos = tiny("ndc")
     grid = model.grid
     grid.table.data[:, 0] = 5
     grid.table.data[:, 1:4] = torch.tensor([0.9, 0.2, 0.1]).logit()
@@ -198,10 +198,33 @@ def test_a_survey_keeps_a_faint_haze_where_the_photos_are_opaque_and_only_there(
     assert not nerf.survey(model, photos.pixels, config.training, 1, 0).any()
 
 
+def test_a_finer_grid_learns_at_the_full_rate_at_once():
+    config, model, photos = tiny("contracted", "training.refine_at=[]", "training.lr_warmup=0")
+    optimizer, scaler = nerf.make_optimizer(model, config.training), torch.amp.GradScaler("cpu", enabled=False)
+    batch = nerf.make_batch(photos.pixels, config, range(config.training.batch_size), 0)
+    for it in range(5):
+        nerf.train_step(model, optimizer, scaler, config, batch, it, lambda phase: None)
+    nerf.refine(model, optimizer, photos.pixels, config, 5)
+    before = model.grid.table.detach().clone()
+    nerf.train_step(model, optimizer, scaler, config, batch, 0, lambda phase: None)
+    moves = (model.grid.table - before)[:, 1].abs()
+    assert moves[moves > 0].median().item() == pytest.approx(config.training.lr, rel=0.01)
+
+
+def test_an_epoch_has_all_of_an_object_and_its_edge_and_a_little_of_the_background():
+    source = np.zeros((64, 64, 4), np.uint8)
+    source[30, 20:40] = 1  # a faint wire
+    table = opened([photo._replace(source=source) for photo in demo_capture(12, 64).photos]).pixels
+    pixels = nerf.draw_pixels(table, 0, nerf.epoch_size(table), seed=0)
+    counts = np.bincount(pixels, minlength=len(table)).reshape(12, 64, 64)
+    assert counts.max() == 1 and counts[:, 26:35, 16:44].all()
+    assert counts[:, :26].mean() == pytest.approx(1 / nerf.BACKGROUND_STRIDE, rel=0.02) and counts.any(0).all()
+
+
 def test_refining_keeps_to_the_budget_by_staying_coarser():
     widths, overrides = [], ("model.resolution=48", "training.survey_rays=20000")
     for budget in (10**6, 4000):
-        config, model, photos = tiny("ball", *overrides, f"model.max_cells={budget}")
+        config, model, photos = tiny("contracted", *overrides, f"model.max_cells={budget}")
         train(config, model, photos)
         widths.append(model.coarseness())
     assert len(model.grid.coordinates) < 1.2 * 4000 and widths[0] == pytest.approx(1) and widths[1] > 1.1 * widths[0]
@@ -215,7 +238,7 @@ def test_a_huge_far_and_turned_scene_trains_the_same(kind):
 
 
 def test_depths_from_the_files_set_the_near_plane():
-    photos, wall = capture("frustum"), np.c_[random_for(0).uniform(-9, 9, (500, 2)), np.full(500, 20)]
+    photos, wall = capture("ndc"), np.c_[random_for(0).uniform(-9, 9, (500, 2)), np.full(500, 20)]
     for space in (
         nerf.fit_space(opened(photos), wall),
         nerf.fit_space(opened([p._replace(bounds=(20, 30)) for p in photos]), None),
@@ -247,7 +270,7 @@ def test_photos_that_share_nothing_leave_the_near_plane_to_the_cameras():
 
 
 def test_the_first_updates_have_a_robust_error_and_no_specular_colour():
-    config, model, photos = tiny("ball", "training.diffuse_steps=2", "training.robust_steps=3")
+    config, model, photos = tiny("contracted", "training.diffuse_steps=2", "training.robust_steps=3")
     for steps, has_specular in ((2, False), (3, True)):
         assert "robust" in train(config, model, photos, steps)
         assert model.specular[-1].weight.any() == has_specular
@@ -271,7 +294,7 @@ def test_a_cell_that_a_thin_part_crosses_keeps_its_share_of_opacity(share):
 def test_recession_moves_a_fog_away_from_the_cameras():
     nearness = []
     for weight in (0, 1):
-        config, model, photos = tiny("ball", f"training.recession_weight={weight}")
+        config, model, photos = tiny("contracted", f"training.recession_weight={weight}")
         train(config, model, photos, 3)
         nearness.append(model(nerf.make_batch(photos.pixels, config, range(192), 0)).nearness.mean())
     assert nearness[1] < 0.95 * nearness[0]
@@ -280,19 +303,19 @@ def test_recession_moves_a_fog_away_from_the_cameras():
 def test_cameras_that_look_outwards_get_a_ball_around_them():
     position = torch.nn.functional.normalize(torch.randn(9, 3) * torch.tensor([1, 1, 0.1])).double() + 7
     poses = cameras.invert(cameras.look_at(position, 2 * position - 7, torch.tensor([0, 0, 1.0]).double())).numpy()
-    photos = [moved(p, pose[:3]) for p, pose in zip(capture("ball"), poses, strict=False)]
+    photos = [moved(p, pose[:3]) for p, pose in zip(capture("contracted"), poses, strict=False)]
     space = nerf.fit_space(opened(photos))
-    assert space.kind == "ball" and (space.frame @ torch.tensor([7, 7, 7, 1.0]).double())[:3].norm() < 0.5
+    assert space.kind == "contracted" and (space.frame @ torch.tensor([7, 7, 7, 1.0]).double())[:3].norm() < 0.5
 
 
 def test_masked_pixels_are_neither_trained_on_nor_scored(tmp_path):
     Image.fromarray(np.tile(np.arange(16) >= 6, (16, 1))).save(tmp_path / "mask.png")
     results = []
     for hidden in (0, 255):
-        photos = [photo._replace(mask=tmp_path / "mask.png") for photo in capture("ball")]
+        photos = [photo._replace(mask=tmp_path / "mask.png") for photo in capture("contracted")]
         for photo in photos:
             photo.source[:, :6] = hidden
-        config, model, photos = tiny("ball", photos=photos)
+        config, model, photos = tiny("contracted", photos=photos)
         results.append(train(config, model, photos) | nerf.evaluate(model, photos, torch.zeros(3), config, 2, True))
     assert results[0] == results[1]
     image, truth = (
@@ -304,10 +327,12 @@ def test_masked_pixels_are_neither_trained_on_nor_scored(tmp_path):
 
 
 def test_micro_batches_and_ranks_see_the_same_rays_and_give_the_same_step():
-    config, _, photos = tiny("ball")
+    config, _, photos = tiny("contracted")
     whole, part = (nerf.make_batch(photos.pixels, config, slots, 7) for slots in (range(192), range(64, 128)))
     torch.testing.assert_close(take(whole, slice(64, 128)), part, atol=0, rtol=0)
-    assert train(*tiny("ball", "training.micro_batch_size=50"), 3) == pytest.approx(train(*tiny("ball"), 3), rel=1e-3)
+    assert train(*tiny("contracted", "training.micro_batch_size=50"), 3) == pytest.approx(
+        train(*tiny("contracted"), 3), rel=1e-3
+    )
 
 
 def test_rays_that_all_miss_still_give_a_step():
@@ -344,8 +369,8 @@ def test_the_demo_scene_is_learnt_and_filmed(tmp_path):
 
 
 def test_an_empty_field_is_exactly_right_on_clear_photos_in_any_space():
-    clear = [photo._replace(source=np.zeros((16, 16, 4), np.uint8)) for photo in capture("frustum")]
-    config, model, photos = tiny("frustum", photos=clear)
+    clear = [photo._replace(source=np.zeros((16, 16, 4), np.uint8)) for photo in capture("ndc")]
+    config, model, photos = tiny("ndc", photos=clear)
     model.grid.table.data[:, 0] = -10
     assert nerf.evaluate(model, photos, torch.zeros(3), config, 1, True)["mse"] == 0
 
@@ -361,7 +386,7 @@ def test_a_gpu_renders_what_the_cpu_does(kind):
     torch.testing.assert_close(*images, atol=5e-3, rtol=0)
 
 
-@pytest.mark.parametrize("kind, columns", [*((kind, [1, 1, 1, 30]) for kind in KINDS), ("frustum", [-1, 1, -1, 1])])
+@pytest.mark.parametrize("kind, columns", [*((kind, [1, 1, 1, 30]) for kind in KINDS), ("ndc", [-1, 1, -1, 1])])
 def test_a_stray_camera_is_named_and_neither_trained_on_nor_scored(capsys, kind, columns):
     photos = capture(kind)
     odd = moved(photos[3], photos[3].camera.camera_to_world * columns)._replace(name="odd")
@@ -371,7 +396,7 @@ def test_a_stray_camera_is_named_and_neither_trained_on_nor_scored(capsys, kind,
 
 
 def test_two_stray_cameras_do_not_hide_each_other():
-    photos = capture("ball")
+    photos = capture("contracted")
     far = [moved(photo, photo.camera.camera_to_world * [1, 1, 1, 50]) for photo in photos[:2]]
     assert strays(opened(photos + far).poses).tolist() == [False] * 12 + [True] * 2
 
