@@ -13,10 +13,11 @@ The VAE gives a cloud one global latent, and each of its points a latent point. 
 Then one prior learns the global latents, and another the latent points, given the global one.
 
 With `model.vae_checkpoint`, the priors make textured meshes on train_vae.py's latents instead (Chen et al. 2024,
-"3DTopia-XL"). A mesh is then a set of primitives: small cubes that hold signed distance and paint. A token is one
-primitive's place (position and size), which the first prior makes, and its latent, which the second makes; that paper
-denoises both together. In the code, the places stand where the global latent would, and the latents where the latent
-points would.
+"3DTopia-XL"). A mesh is then a set of primitives: small cubes that hold signed distance and paint. That paper denoises
+each cube's place (position and size) together with its latent, which at small sizes leaves gaps between the cubes.
+Here the first prior makes the principal components of a coarse grid of signed distances. The cubes are placed on its
+surface, and the second prior makes their latents (as in Xiang et al. 2024, "TRELLIS"). In the code, the places stand
+where the global latent would, and the latents where the latent points would.
 
 Departures from LION:
 - The networks are set transformers, in place of point-voxel convolutions.
@@ -29,7 +30,8 @@ Departures from LION:
 - A VAE that trains on beside the priors keeps its own loss, and gets no gradient from them.
 - The temperature scales the noise that a sampler adds on its way, as well as the noise that it starts from.
 
-Shapes: B clouds, P points, N tokens, C channels, W width; G, K, E numbers in a global latent, a condition and its code.
+Shapes: B clouds, P points, N tokens, C channels, W width; G, K, E numbers in a global latent, a condition and its code;
+S cells along a coarse grid's side.
 """
 
 import argparse
@@ -105,12 +107,14 @@ from common.data.conditions import (
     Conditions,
     Prompt,
     Renders,
+    check_prompts,
     clean_caption,
     condition_keys,
     leave_out,
     read_picture,
     with_embeddings,
 )
+from common.data.fitting import place_cubes
 from common.data.shapes import (
     MESH_POINTS,
     Shape,
@@ -126,15 +130,15 @@ from common.data.shapes import (
     measure_tokens,
     of_categories,
     rescaled,
-    with_tokens,
+    with_encodings,
 )
 from common.evaluation import pictures
 from common.evaluation.cloud_metrics import SampleScorer, chamfer
-from common.evaluation.meshing import check_export, surface_points, write_meshes
+from common.evaluation.meshing import check_export, is_one_piece, surface_points, write_meshes
 from common.evaluation.scorecard import Evaluation, Scorecard, keep
 from common.evaluation.shape_pictures import draw_cloud, draw_prompt, render_colour, render_primitives, sheet
 from common.formats.clouds import read_cloud, write_samples
-from common.geometry.primitives import Primitives
+from common.geometry.primitives import PrimitiveField, Primitives
 from common.nn.optimizers import Adamax, Muon
 from common.training import speed
 from common.training.log import Log, describe_model, json_row
@@ -176,7 +180,7 @@ class VAEConfig:
 
 @dataclass
 class PriorConfig:
-    global_width: Count = 512  # of the first prior: over global latents, or over the primitives' places
+    global_width: Count = 512  # of the first prior: over global latents, or over a mesh's coarse grid
     global_blocks: Count = 8
     width: Count = 384  # of the latent points' prior
     blocks: Count = 12
@@ -193,11 +197,14 @@ class PriorConfig:
 
 @dataclass
 class PrimitivesConfig:
-    """A new run copies these from `model.vae_checkpoint`."""
+    """A new run copies the first three from `model.vae_checkpoint`."""
 
     count: Whole = 0  # primitives of a shape
     latent_size: Whole = 0  # numbers in a primitive's latent
     vae: str | None = None  # its config, as JSON
+    grid: Whole = 0  # cells along the coarse grid's side; a new run takes 32, or 64 for over 512 primitives, unless set
+    patch: Whole = 0  # cells along the side of the part of it that is one token; 0 is all, which suits few shapes
+    components: Count = 96  # principal components of a token, which the first prior makes
 
 
 @dataclass
@@ -210,8 +217,17 @@ class SamplerConfig:
     tolerance: Free[Positive] = 1e-3  # ode
     temperature: Free[Weight] = 1.0  # scales all the noise that a sampler draws
     guidance: Free[Weight] = 1.0  # classifier-free: 0 ignores the condition, and above 1 exaggerates it
+    global_guidance: Free[Weight | None] = None  # the first prior's, if it differs
     batch_size: Unscored[Count] = 32  # samples in one pass of one rank
     between: Unscored[Count] = 6  # shapes between the two ends of --interpolate
+
+    @property
+    def of_first_prior(self) -> "SamplerConfig":
+        return self if self.global_guidance is None else replace(self, guidance=self.global_guidance)
+
+    @property
+    def is_guided(self) -> bool:
+        return self.guidance != 1 or self.of_first_prior.guidance != 1
 
 
 @dataclass
@@ -256,7 +272,7 @@ class TrainingConfig:
     lr_floor: Fraction = 0.0  # where either stage's cosine ends, as a share of its rate
     joint_vae_lr: Weight = 0.0  # above 0, the VAE trains on, at this peak rate
     ema_decay: Fraction = 0.9999  # of the priors' moving average, which samples
-    global_draws: Count = 8  # clouds: of time and noise for each global latent, whose prior is cheap
+    global_draws: Count = 8  # of time and noise for each global latent, or whole grid, whose prior is cheap
     global_log_noise: tuple[float, Positive] = (0.0, 1.2)  # mean and deviation of log(noise / signal)
     points_log_noise: tuple[float, Positive] = (-1.2, 1.3)  # the same for the latent points
     condition_drop: Fraction = 0.1  # the share of shapes that train without their condition
@@ -302,9 +318,10 @@ class Config:
         if self.data.dataset == "demo":
             path = self.data.path
             require(not path, f"data.dataset is demo, which reads no files, yet the data path is {path}")
-        can_guide = training.condition_drop or model.sampler.guidance == 1
+        can_guide = training.condition_drop or not model.sampler.is_guided
         require(can_guide, "model.sampler.guidance must be 1 if training.condition_drop is 0")
         require(model.prior.voxels <= 64, "model.prior.voxels must be at most 64")
+        require(model.primitives.grid <= 128, "model.primitives.grid must be at most 128")
         require(model.sampler.kappa <= 1, "model.sampler.kappa must be at most 1")
         for key in ("decay_rate", "vae_decay_rate"):
             require(getattr(training, key) <= 1, f"training.{key} must be at most 1")
@@ -324,18 +341,19 @@ class Latents(NamedTuple):
 
 class Batch(NamedTuple):
     points: Tensor  # [B, P, 3], in the data's coordinates; or primitives' tokens [B, P, 4 + C]
-    posterior_noise: Latents  # to draw from the VAE's posteriors; for primitives, to jitter their places
+    posterior_noise: Latents  # to draw from the VAE's posteriors; for meshes, to disturb the second prior's input
     noise: Latents  # for the priors; a cloud's global one is [B, draws, G]
     angles: Latents  # the priors' times: [B, draws, 1] and [B, 1, 1]
     it: int  # for the KL's ramp
     condition: Tensor | None = None  # [B, K + 1]: K numbers and a 1, or all 0 where the condition is dropped
+    grid: Tensor | None = None  # [B, S, S, S]: meshes' coarse grids
 
 
 class Layout(NamedTuple):
     """What making a batch needs to know of the model."""
 
     draw_tokens: Callable[..., Tensor]  # [1, P, C] of a shape and an `rng`; with `all_points`, as many as it takes
-    global_shape: tuple[int, int]  # the tokens and channels of one shape's `Latents`
+    global_shape: tuple[int, int]  # the tokens and channels that each prior makes for one shape
     points_shape: tuple[int, int]
     global_draws: int  # of time and noise, for each global latent
 
@@ -358,8 +376,10 @@ def open_shapes(data: DataConfig, history: History | None = None) -> dict[str, l
     return shapes
 
 
-def open_meshes(data: DataConfig, vae: "PrimitiveVAE", history: History | None = None) -> dict[str, list[Shape]]:
-    """The same for meshes. Each has the VAE's tokens to train on, and points on its surface to score by."""
+def open_meshes(
+    data: DataConfig, vae: "PrimitiveVAE", side: int, history: History | None = None
+) -> dict[str, list[Shape]]:
+    """The same for meshes. Each has the VAE's tokens and a coarse grid to train on, and surface points to score by."""
     count = vae.description.count
     if data.dataset == "demo":
         shapes = of_categories(built_in_meshes(data.demo_shapes, count), data.categories)
@@ -369,7 +389,11 @@ def open_meshes(data: DataConfig, vae: "PrimitiveVAE", history: History | None =
     for shape in every_shape:
         problem = f"{shape.name} has {shape.size} primitives, and the VAE's data.num_prims is {count}"
         require(shape.size == count, problem)
-    shapes = with_tokens(shapes, data.cache_dir, vae.encode, vae.state_dict().values())
+    network = digest_of(*(weight.cpu().numpy().tobytes() for weight in vae.state_dict().values()))
+    encoders: dict[str, tuple[str, Callable]] = {"tokens": (network, vae.encode)}
+    if side:
+        encoders["grid"] = f"grid_{side}_{BAND}", partial(coarse_grid, side=side)
+    shapes = with_encodings(shapes, data.cache_dir, encoders)
     return {
         split: [shape._replace(points=partial(fitted_surface, shape, data.num_points)) for shape in part]
         for split, part in shapes.items()
@@ -399,6 +423,10 @@ def conditions_of(shapes: Sequence[Shape], config: Config) -> Tensor | None:
     return F.pad(torch.from_numpy(vectors), (0, 1), value=1)
 
 
+def grid_of(shape: Shape) -> Tensor | None:
+    return torch.from_numpy(shape.grid())[None] if shape.grid else None
+
+
 def normal(rngs: Sequence[np.random.Generator], *shape: int) -> Tensor:
     """Noise [B, *shape], each item's from its own generator."""
     return torch.from_numpy(np.stack([rng.standard_normal(shape, np.float32) for rng in rngs]))
@@ -426,23 +454,111 @@ def add_noise(
 def make_batch(shapes: Sequence[Shape], layout: Layout, config: Config, slots: range, it: int) -> Batch:
     """One rank's part of batch `it`. Each shape depends only on the seed and its place in the stream."""
 
-    def read(index: int, rng: np.random.Generator) -> tuple[Tensor, Any]:
+    def read(index: int, rng: np.random.Generator) -> tuple[Tensor, Any, Any]:
         shape = shapes[index]
         if shape.prompt:  # it may have several
             shape = shape._replace(embedding=partial(shape.embedding, rng))
-        return layout.draw_tokens(shape, rng=rng), conditions_of([shape], config)
+        return layout.draw_tokens(shape, rng=rng), conditions_of([shape], config), grid_of(shape)
 
     rngs = [random_for(config.seed, "train", it, slot) for slot in slots]
     examples = []
     for slot, rng in zip(slots, rngs, strict=True):
         index = item_at(it * config.training.batch_size + slot, config.seed, (len(shapes),))
         examples.append(read_or_replace(partial(read, rng=rng), index, len(shapes)))
-    points, conditions = zip(*examples, strict=True)
+    points, conditions, grids = zip(*examples, strict=True)
     batch = add_noise(torch.cat(points), layout, config.training, rngs, it)
+    if grids[0] is not None:
+        batch = batch._replace(grid=torch.cat(grids))
     if config.model.prior.condition == "none":
         return batch
     is_kept = torch.tensor([rng.random() >= config.training.condition_drop for rng in rngs])
     return batch._replace(condition=torch.cat(conditions) * is_kept[:, None])
+
+
+# ---- Data: coarse grids ----------------------------------------------------------------------------------------------
+
+BAND = 2  # cells from the surface, at which a grid's distances are cut off
+PROBES = 4  # points along a cube's side, at which the second prior reads the grid
+SWELLING = 0.4  # cells by which a grid's surface is sought outside the shape, as thin parts pass between its values
+THICKENING = 0.16  # cells added to a sampled grid's distances, as both priors and the VAE wear thin parts down
+
+
+def lattice(side: int, device: torch.device | None = None) -> Tensor:
+    """The centres [side^3, 3] of a grid's cells, from -1 to 1. x changes fastest, as grid_sample expects."""
+    steps = (2 * torch.arange(side, device=device) + 1) / side - 1
+    return torch.cartesian_prod(steps, steps, steps).flip(1)
+
+
+def coarse_grid(primitives: Primitives, side: int) -> Tensor:
+    """Truncated signed distances [S, S, S]: 0 far outside, 1 on the surface and 2 deep inside."""
+    distances = PrimitiveField(primitives)(lattice(side, primitives.srt.device))[:, 0]
+    in_bands = distances * side / 2 / BAND
+    return 1 + in_bands.clamp(-1, 1).view(side, side, side)
+
+
+class GridCode(nn.Module):
+    """Between coarse grids [B, S, S, S] and tokens [B, N, components]: the principal components of N patches.
+
+    A blend of smooth shapes is smooth, so even a small prior over these makes flat sides and straight legs.
+    """
+
+    most_values = 2**28  # of the grids from which the components are found
+
+    def __init__(self, config: PrimitivesConfig) -> None:
+        super().__init__()
+        self.side = config.grid
+        self.patch = config.patch or config.grid
+        require(self.side % self.patch == 0, f"model.primitives.patch must divide the grid's side, {self.side}")
+        self.across = self.side // self.patch
+        self.mean = nn.Buffer(torch.zeros(self.patch**3))
+        self.axes = nn.Buffer(torch.zeros(config.components, self.patch**3))  # orthonormal
+        self.units = nn.Buffer(torch.ones(config.components))  # in which each is measured
+
+    def patches(self, grids: Tensor) -> Tensor:
+        """[B, N, patch^3], in the order of a lattice."""
+        split = grids.view(-1, *[self.across, self.patch] * 3)
+        return split.permute(0, 1, 3, 5, 2, 4, 6).reshape(len(grids), self.across**3, -1)
+
+    def fit(self, shapes: list[Shape]) -> None:
+        some = random_subset(shapes, self.most_values // self.side**3)
+        patches = torch.cat([self.patches(torch.from_numpy(shape.grid())[None])[0] for shape in some if shape.grid])
+        count = min(len(self.axes), *patches.shape)
+        torch.manual_seed(0)  # the method is randomised, and the same shapes must give the same axes
+        _, lengths, axes = torch.pca_lowrank(patches, count, niter=4)
+        deviations = lengths / math.sqrt(len(patches))
+        units = (deviations * deviations.mean()).sqrt()  # half way to whitening, so that large parts still count most
+        self.mean.copy_(patches.mean(0))
+        self.axes.copy_(F.pad(axes, (0, len(self.axes) - count)).T)
+        self.units.copy_(F.pad(units, (0, len(self.axes) - count)).clamp(min=1e-3))
+
+    def encode(self, grids: Tensor) -> Tensor:
+        with torch.autocast(grids.device.type, enabled=False):
+            return (self.patches(grids) - self.mean) @ self.axes.T / self.units
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        with torch.autocast(tokens.device.type, enabled=False):
+            patches = (tokens * self.units) @ self.axes + self.mean
+        split = patches.view(-1, *[self.across] * 3, *[self.patch] * 3)
+        return split.permute(0, 1, 4, 2, 5, 3, 6).reshape(-1, *[self.side] * 3)
+
+
+def places_on(grid: Tensor, count: int) -> Tensor:
+    """Cubes [count, 4] that cover a grid's surface, placed as a mesh's are: their centres, then their half-widths."""
+    from skimage.measure import marching_cubes
+
+    values = np.pad(grid.nan_to_num().cpu().numpy(), 1)
+    values.flat[values.argmax()] = max(values.max(), 1)  # an untrained prior's grid may be empty
+    vertices, _, outwards, _ = marching_cubes(values, level=1 - SWELLING / BAND)
+    in_cells = vertices - SWELLING * outwards - 0.5  # the padding adds 1, and a cell's centre is at a half
+    surface = 2 * in_cells[:, ::-1] / len(grid) - 1
+    return place_cubes(surface, count).roll(-1, 1).to(grid.device)
+
+
+def probe(grids: Tensor, places: Tensor) -> Tensor:
+    """The values [B, P, PROBES^3] of grids within the cubes at `places` [B, P, 4]."""
+    centres, half_widths = places[:, :, None].split([3, 1], 3)
+    points = centres + half_widths * lattice(PROBES, places.device)
+    return F.grid_sample(grids[:, None], points[:, None], align_corners=False)[:, 0, 0]
 
 
 # ---- Data: prompts ---------------------------------------------------------------------------------------------------
@@ -924,7 +1040,7 @@ class CloudPriors(Priors):
         return self.points(noisy, angles, torch.cat([global_latent, features.code], 2), known)
 
 
-class PrimitivePriors(Priors):
+class PlacePriors(Priors):
     """Both attend among the primitives, and the second knows the place of each."""
 
     def __init__(self, config: ModelConfig) -> None:
@@ -939,9 +1055,32 @@ class PrimitivePriors(Priors):
         return self.points(noisy, angles, features.code, known=global_latent)
 
 
+class GridPriors(Priors):
+    """The first makes a coarse grid's tokens. The second knows each primitive's place, and the grid's values there."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        prior = config.prior
+        primitives = config.primitives
+        conditioner = Conditioner(prior)
+        code_size = conditioner.code_size
+        centres = lattice(primitives.grid // (primitives.patch or primitives.grid))
+        attention = config if len(centres) > 1 else None
+        first = Denoiser(primitives.components, prior.global_width, prior.global_blocks, code_size, attention, 3)
+        second = Denoiser(primitives.latent_size, prior.width, prior.blocks, code_size, config, 4 + PROBES**3)
+        super().__init__(conditioner, first, second)
+        self.centres = nn.Buffer(centres, persistent=False)  # of the patches
+
+    def first(self, noisy: Tensor, angles: Tensor, features: ConditionFeatures) -> Tensor:
+        return self.whole(noisy, angles, features.code, known=self.centres.expand(*noisy.shape[:2], 3))
+
+    def second(self, noisy: Tensor, angles: Tensor, features: ConditionFeatures, global_latent: Tensor) -> Tensor:
+        return self.points(noisy, angles, features.code, known=global_latent)
+
+
 # ---- The model, its loss and its optimizer ---------------------------------------------------------------------------
 
-PLACE_NOISE = 0.03  # on the places that the second prior trains with, as those from the first will be no more exact
+PLACE_NOISE = 0.03  # on the places that the second prior trains with, as sampled ones will be no more exact
+GRID_NOISE = 0.1  # the same on its coarse grids' tokens
 
 
 def _unit(matrix: Tensor) -> Tensor:
@@ -982,7 +1121,7 @@ class Samples(NamedTuple):
 
 
 class LatentDiffusion(nn.Module):
-    """A VAE, its priors and their moving average. The two kinds below hold all that differs for clouds and meshes."""
+    """A VAE, its priors and their moving average. The kinds below hold all that differs for clouds and meshes."""
 
     layout: Layout
     reported_channels: slice  # of the latent points, whose moments a sampler's report gives
@@ -1010,6 +1149,14 @@ class LatentDiffusion(nn.Module):
         self.has_priors = True  # false for weights whose priors have not trained yet
         self.penalised = config.training.penalty_weight > 0
 
+    def fit_normalisation(self, shapes: list[Shape]) -> None:
+        mean, deviation = self.measure(shapes)
+        self.shift.copy_(mean)
+        self.scale.copy_(deviation)
+
+    def fit_code(self, shapes: list[Shape]) -> None:
+        """Find what must suit a new run's own shapes, even if it starts from other weights."""
+
     def normalise(self, points: Tensor) -> Tensor:
         return (points - self.shift) / self.scale
 
@@ -1019,6 +1166,22 @@ class LatentDiffusion(nn.Module):
     def errors(self, priors: Priors, latents: Latents, batch: Batch, global_latent: Tensor) -> Latents:
         features = priors.conditioner(batch.condition, global_latent, self.denormalise)
         return priors(latents, batch, features, global_latent)
+
+    def first_of(self, latents: Latents) -> Tensor:
+        """What the first prior would have made for these latents."""
+        return latents.global_latent
+
+    def global_latent(self, made: Tensor, near: Tensor | None = None) -> Tensor:
+        """That of what the first prior `made`. Tokens that could come in any order take that of the ones `near`."""
+        return made
+
+    def given(self, made: Tensor, global_latent: Tensor) -> Tensor:
+        """What the second prior is told."""
+        return global_latent
+
+    def scores_of(self, *parts: Tensor) -> dict[str, float]:
+        """What can be told of one shape by itself: of its `Output`'s points, or its two latents."""
+        return {}
 
     def forward(self, batch: Batch) -> Output:
         """Run only the parts that learn."""
@@ -1082,13 +1245,16 @@ class LION(LatentDiffusion):
 
 
 class PrimitiveDiffusion(LatentDiffusion):
-    """For textured meshes. Their VAE never trains here, so a batch comes already encoded."""
+    """For textured meshes. Their VAE never trains here, so a batch comes already encoded.
 
-    def __init__(self, config: Config, vae: PrimitiveVAE) -> None:
+    Its first prior makes the primitives' places, as in stored runs without `model.primitives.grid`.
+    """
+
+    def __init__(self, config: Config, vae: PrimitiveVAE, priors: Callable[..., Priors] = PlacePriors) -> None:
         count = vae.description.count
         latent_size = vae.description.latent_size
         channels = 4 + latent_size
-        super().__init__(config, vae, PrimitivePriors(config.model), torch.zeros(channels), torch.ones(channels))
+        super().__init__(config, vae, priors(config.model), torch.zeros(channels), torch.ones(channels))
         self.layout = Layout(stored_tokens, (count, 4), (count, latent_size), global_draws=1)
         self.reported_channels = slice(None)
         self.most_compared = config.data.eval_shapes  # a mesh's surface takes a while to find
@@ -1114,6 +1280,9 @@ class PrimitiveDiffusion(LatentDiffusion):
             shapes = map(self.primitives, latents.global_latent[:count], latents.points[:count])
             return torch.from_numpy(np.stack([surface_points(shape, self.num_points) for shape in shapes]))
 
+    def scores_of(self, *parts: Tensor) -> dict[str, float]:
+        return {"one_piece": float(is_one_piece(self.primitives(*parts)))}
+
     def encode_file(self, path: Path, data: DataConfig) -> Latents:
         primitives = fit_file(path, self.vae.description.count)
         tokens = self.normalise(self.vae.encode(primitives))[None]
@@ -1134,6 +1303,51 @@ class PrimitiveDiffusion(LatentDiffusion):
     def write(self, samples: Samples, data: DataConfig, folder: Path) -> None:
         shapes = progress(map(self.primitives, samples.global_latent, samples.points), "meshing", len(samples.points))
         write_meshes(folder, shapes, data.grid, max_faces=data.max_faces, texture_size=data.texture_size)
+
+
+class GridDiffusion(PrimitiveDiffusion):
+    """Its first prior makes a coarse grid, on whose surface the primitives are then placed."""
+
+    def __init__(self, config: Config, vae: PrimitiveVAE) -> None:
+        super().__init__(config, vae, GridPriors)
+        self.code = GridCode(config.model.primitives)
+        tokens = self.code.across**3
+        draws = config.training.global_draws if tokens == 1 else 1
+        self.layout = self.layout._replace(global_shape=(tokens, len(self.code.axes)), global_draws=draws)
+
+    def fit_code(self, shapes: list[Shape]) -> None:
+        self.code.fit(shapes)
+
+    def grids(self, made: Tensor) -> Tensor:
+        return self.code.decode(made) + THICKENING / BAND
+
+    def probed(self, grids: Tensor, places: Tensor) -> Tensor:
+        """The places, then the grids' values in their cubes, from -2 to 2."""
+        probes = probe(grids, places * self.scale[:4] + self.shift[:4])
+        return torch.cat([places, 2 * (probes - 1)], 2)
+
+    def given(self, made: Tensor, global_latent: Tensor) -> Tensor:
+        return self.probed(self.grids(made), global_latent)
+
+    def run(self, batch: Batch, decode: bool, priors: Priors | None) -> Output:
+        tokens = self.normalise(batch.points)
+        errors = None
+        if priors and batch.grid is not None:
+            latents = Latents(self.code.encode(batch.grid), tokens[..., 4:])
+            disturbed = self.code.decode(latents.global_latent + GRID_NOISE * batch.posterior_noise.global_latent)
+            errors = self.errors(priors, latents, batch, self.probed(disturbed, tokens[..., :4]))
+        return Output(tokens, decoded=None, outline=None, posteriors=[], errors=errors)
+
+    def first_of(self, latents: Latents) -> Tensor:
+        shapes = map(self.primitives, *latents)
+        return self.code.encode(torch.stack([coarse_grid(shape, self.code.side) for shape in shapes]))
+
+    def global_latent(self, made: Tensor, near: Tensor | None = None) -> Tensor:
+        places = torch.stack([places_on(grid, self.vae.description.count) for grid in self.grids(made)])
+        places = (places - self.shift[:4]) / self.scale[:4]
+        for shape, its_near in zip(places, [] if near is None else near, strict=False):
+            shape[:] = shape[paired(its_near[:, :3], shape[:, :3])]
+        return places
 
 
 def outline_error(outline: Tensor, points: Tensor) -> Tensor:
@@ -1336,17 +1550,19 @@ def sample_batch(model: LatentDiffusion, config: Config, first: int, end: int, c
     rngs = [random_for(config.seed, "sample", number) for number in numbers.tolist()]
     if conditions is not None:
         conditions = conditions[numbers % len(conditions)]
-    with autocast(config.training, device):
+
+    def sample_from(prior: Callable, sampler: SamplerConfig, shape: tuple, *given: Tensor) -> tuple[Tensor, Tensor]:
         terms = guidance_terms(model, sampler, conditions)
-
-    def sample_from(prior: Callable, shape: tuple[int, int], *given: Tensor) -> tuple[Tensor, Tensor]:
-        return run_sampler(guided(prior, terms, *given), lambda: normal(rngs, *shape).to(device), sampler)
+        made, steps = run_sampler(guided(prior, terms, *given), lambda: normal(rngs, *shape).to(device), sampler)
+        return made, steps * len(terms)
 
     with autocast(config.training, device):
-        global_latent, global_evaluations = sample_from(priors.first, model.layout.global_shape)
-        points, points_evaluations = sample_from(priors.second, model.layout.points_shape, global_latent)
+        made, global_evaluations = sample_from(priors.first, sampler.of_first_prior, model.layout.global_shape)
+        global_latent = model.global_latent(made)
+        given = model.given(made, global_latent)
+        points, points_evaluations = sample_from(priors.second, sampler, model.layout.points_shape, given)
         clouds = model.decode(Latents(global_latent, points), count=end - first)
-    return Samples(clouds, global_latent, points, (global_evaluations + points_evaluations) * len(terms))
+    return Samples(clouds, global_latent, points, global_evaluations + points_evaluations)
 
 
 def generate(
@@ -1406,21 +1622,24 @@ def interpolate(
     priors = model.average
     shares = torch.linspace(0, 1, sampler.between + 2, device=model.scale.device)[1:-1]
 
-    def velocity_of(prior: Callable, count: int, *given: Tensor) -> Velocity:
+    def velocity_of(prior: Callable, sampler: SamplerConfig, count: int, *given: Tensor) -> Velocity:
         conditions = None if condition is None else condition.expand(count, -1)
         return guided(prior, guidance_terms(model, replace(sampler, batch_size=count), conditions), *given)
 
-    def blend(prior: Callable, ends: Tensor, *given: Tensor) -> Tensor:
-        velocity = velocity_of(prior, 2, *(part[[0, -1]] for part in given))
+    def blend(prior: Callable, sampler: SamplerConfig, ends: Tensor, *given: Tensor) -> Tensor:
+        velocity = velocity_of(prior, sampler, 2, *(part[[0, -1]] for part in given))
         noise, _ = solve_to_zero(lambda x, t: -velocity(x, math.pi / 2 - t), ends, math.pi / 2, sampler.tolerance)
-        velocity = velocity_of(prior, len(shares), *(part[1:-1] for part in given))
+        velocity = velocity_of(prior, sampler, len(shares), *(part[1:-1] for part in given))
         between, _ = solve_to_zero(velocity, slerp(noise[0], noise[1], shares), math.pi / 2, sampler.tolerance)
         return torch.cat([ends[:1], between, ends[1:]])
 
     # Tokens have no order, so blend each with a near one.
     last = model.reordered(last, paired(model.positions(first)[0], model.positions(last)[0]))
-    global_latent = blend(priors.first, torch.cat([first.global_latent, last.global_latent]))
-    points = blend(priors.second, torch.cat([first.points, last.points]), global_latent)
+    ends = Latents(*map(torch.cat, zip(first, last, strict=True)))
+    made = blend(priors.first, sampler.of_first_prior, model.first_of(ends))
+    on_the_line = first.global_latent.lerp(last.global_latent, shares[:, None, None])
+    global_latent = torch.cat([first.global_latent, model.global_latent(made[1:-1], on_the_line), last.global_latent])
+    points = blend(priors.second, sampler, ends.points, model.given(made, global_latent))
     samples = Samples(model.decode(Latents(global_latent, points)), global_latent, points, torch.zeros(len(points)))
     return to_device(samples, torch.device("cpu"))
 
@@ -1438,12 +1657,13 @@ def reconstruct(
     rng = random_for("fixed", shape.identity)
     for piece in model.layout.draw_tokens(shape, rng=rng, all_points=all_points).split(1):
         batch = add_noise(piece, model.layout, config.training, [rng], it=config.training.kl_ramp_steps)
-        batch = to_device(batch._replace(condition=conditions_of([shape], config)), device)
+        batch = to_device(batch._replace(condition=conditions_of([shape], config), grid=grid_of(shape)), device)
         with autocast(config.training, device):
             output = model.run(batch, decode=True, priors=model.average if stage == 2 else None)
         yield batch, output
 
 
+@torch.no_grad()
 def score_shape(model: LatentDiffusion, shape: Shape, config: Config, stage: int, full_scale: bool) -> dict[str, float]:
     """The losses, always with the VAE's, and the reconstruction's Chamfer distance in the data's coordinates."""
     rows = []
@@ -1452,10 +1672,12 @@ def score_shape(model: LatentDiffusion, shape: Shape, config: Config, stage: int
         if output.decoded is not None:
             row["chamfer"] = chamfer(batch.points[0], model.denormalise(output.decoded))  # against a set of one
         row |= compute_loss(output, batch, config.training)
-        rows.append({key: value.item() for key, value in row.items()})
+        own = model.scores_of(output.points[0])
+        rows.append({key: value.item() for key, value in row.items()} | {f"{key}_real": own[key] for key in own})
     return ranks.mean_of(rows)
 
 
+@torch.no_grad()
 def evaluate(
     model: LatentDiffusion,
     held_out: list[Shape],
@@ -1484,6 +1706,8 @@ def evaluate(
     samples, report = generated
     draws = samples.clouds.split(len(held_out))
     scores = ranks.mean_of([scorer().score(draw, conditioned=conditions is not None) for draw in draws])
+    mine = until_stopped(iter(ranks.my_share(range(len(samples.points)))))
+    scores |= ranks.mean_across_ranks([model.scores_of(samples.global_latent[i], samples.points[i]) for i in mine])
     return scores | scorer().real | losses | report
 
 
@@ -1805,17 +2029,23 @@ def build(
         vae = PrimitiveVAE(stored).to(device)
         if history:
             history.trained |= stored.trained
-        primitives = vae.description
-        make_model = partial(PrimitiveDiffusion, vae=vae)
-        read_shapes = partial(open_meshes, data, vae)
+        side = primitives.grid or grid_side(vae.description.count, earlier.get("config", {}))
+        with_grid = replace(vae.description, grid=side, patch=primitives.patch, components=primitives.components)
+        primitives = with_grid if side else vae.description
+        make_model = partial(GridDiffusion if side else PrimitiveDiffusion, vae=vae)
+        read_shapes = partial(open_meshes, data, vae, side)
         render = render_mesh
     else:
         make_model = LION
         read_shapes = partial(open_shapes, data)
         render = render_cloud
-    shapes = leave_out(read_shapes(history), data.leave_out, is_new) if history else {}
-
     prior = config.model.prior
+    shapes = read_shapes(history) if history else {}
+    if prior.condition in ("text", "image"):
+        ranks.on_first_rank(partial(check_prompts, itertools.chain(*shapes.values()), prior.condition))
+    if shapes:
+        shapes = leave_out(shapes, data.leave_out, is_new)
+
     earlier_prior = same_condition(prior, earlier.get("config", {}))
     if shapes and prior.condition in ("text", "image"):
         encoder = open_encoder(prior, earlier_prior, device)
@@ -1829,6 +2059,13 @@ def build(
     config = replace(config, model=replace(config.model, primitives=primitives, prior=prior))
     torch.manual_seed(seed_from(config.seed, "weights"))
     return Built(make_model(config).to(device), config, shapes)
+
+
+def grid_side(count: int, stored_config: dict[str, Any]) -> int:
+    """That of a checkpoint's coarse grid, which is 0 if it has none, or else one that suits `count` primitives."""
+    if stored_config:
+        return flatten(stored_config).get("model.primitives.grid", 0)
+    return 32 if count <= 512 else 64
 
 
 def same_condition(prior: PriorConfig, stored_config: dict[str, Any]) -> dict[str, Any]:
@@ -1855,7 +2092,7 @@ def read_prompt(
     trained_with = trained_with or asdict(config)
     kind = model.priors.conditioner.kind
     require(kind or text is None, "--condition needs a model that was trained with model.prior.condition")
-    if kind and (text is None or config.model.sampler.guidance != 1):
+    if kind and (text is None or config.model.sampler.is_guided):
         problem = "this model trained with training.condition_drop=0"
         advice = "give --condition, and leave model.sampler.guidance at 1"
         require(trained_with["training"]["condition_drop"], f"{problem}, so {advice}")
@@ -1937,12 +2174,6 @@ def use_checkpoint(built: Built, history: History, args: argparse.Namespace, fol
         ranks.say(json_row(stored["it"], stored["t"], split, scores))
 
 
-def fit_normalisation(model: LatentDiffusion, shapes: list[Shape]) -> None:
-    mean, deviation = model.measure(shapes)
-    model.shift.copy_(mean)
-    model.scale.copy_(deviation)
-
-
 def begin_or_resume(run: Run, model: LatentDiffusion, train_set: list[Shape], args: argparse.Namespace) -> None:
     """Give a new run its first weights or its normalisation, and keep a resumed one from changing its past."""
     training = run.config.training
@@ -1959,7 +2190,9 @@ def begin_or_resume(run: Run, model: LatentDiffusion, train_set: list[Shape], ar
         stored = load_weights(model, args.checkpoint, run.config, spare=spare, partial=args.partial)
         has_vae = has_vae or stored["it"] or stored.get("origin")
     else:
-        fit_normalisation(model, train_set)
+        model.fit_normalisation(train_set)
+    if not run.resumed:
+        model.fit_code(train_set)
     require(has_vae, "training.vae_steps is 0, so the VAE would stay untrained; bring a trained one with --checkpoint")
 
 
@@ -2008,7 +2241,7 @@ def main() -> None:
     optimizer = make_optimizer(model, training)
     scaler = GradScaler(device.type, enabled=autocast(training, device).fast_dtype == torch.float16)
     if args.speed_test:
-        fit_normalisation(model, train_set[:100])  # a rough one will do
+        model.fit_normalisation(train_set[:100])  # a rough one will do
         step = stage_step(model, optimizer, scaler, config, stage_of(0, training))  # the priors' if vae_steps is 0
         batches = prefetch(batch_at, range(sys.maxsize), training.num_workers, device)
         speed_test(step, batches, training, device, folder, model, args.profile)

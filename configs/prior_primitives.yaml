@@ -7,6 +7,7 @@ model:
   head_width: 64
   vae_checkpoint: runs/vae/model.pt
   prior: {global_width: 384, global_blocks: 12, width: 768, blocks: 16}
+  primitives: {patch: 8, components: 64}  # a large, varied set needs more than one token
   sampler: {tolerance: 3e-3, batch_size: 8}
 training:
   batch_size: 128
@@ -17,7 +18,6 @@ training:
   lr: 3e-4
   cosine_steps: 399_000
   lr_floor: 0.05
-  global_log_noise: [-1.2, 1.3]
   points_log_noise: [0.0, 1.3]
   picture_size: 256
   max_bad_records: 100

@@ -7,7 +7,7 @@ data:
 model:
   vae_checkpoint: runs/vae_demo/model.pt
   prior: {global_width: 96, global_blocks: 4, width: 128, blocks: 2}
-  sampler: {tolerance: 3e-3, batch_size: 16}
+  sampler: {tolerance: 3e-3, temperature: 0.85, batch_size: 16}
 training:
   batch_size: 8
   max_it: 4000
@@ -17,7 +17,7 @@ training:
   lr_warmup: 50
   cosine_steps: 3950
   lr_floor: 0.05
-  global_log_noise: [-1.2, 1.3]
+  global_draws: 16
   points_log_noise: [0.0, 1.3]
   num_workers: 0
   print_every: 250

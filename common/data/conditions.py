@@ -1,6 +1,7 @@
 """What a generator can be told to make: a class, voxels, an embedding, a text or an image. Each becomes a vector."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from common.core import ranks
-from common.core.errors import UserError, reading, require
+from common.core.errors import UserError, reading, require, some_of
+from common.core.loader import split_named
 from common.core.ranks import warn
 from common.data import demo_shapes
 from common.data.cache import digest_of, fill_cache, load_array
@@ -154,6 +156,7 @@ def condition_keys(given: dict[str, Any], earlier: dict[str, Any], shapes: Seque
 
 Prompt = str | Image.Image
 MAX_CAPTION = 65_536  # bytes
+EMPTY_WORD = re.compile(r"assets?|mesh(es)?|models?|normalized|scene|untitled|glb|gltf|obj|off|ply|stl")  # in a name
 
 
 class Renders(NamedTuple):
@@ -204,12 +207,48 @@ def _beside(shape: Shape, *suffixes: str) -> list[Path]:
     return list(filter(Path.is_file, map(shape.source.with_suffix, spellings))) if shape.source else []
 
 
+def caption_from_name(name: str) -> str:
+    """The words of a file's name and its folders': Kitchen/train/Chair_Wood_02.glb is "kitchen chair wood"."""
+    parts = [part for part in Path(name).parent.parts if not split_named(part)] + [Path(name).stem]
+    categories = {synset: category for category, synset in SYNSETS.items()}
+    text = " ".join(categories.get(part, part) for part in parts)
+    text = re.sub(r"(?i)(?<![a-z])(?=[a-f-]*\d)[\da-f-]{8,}(?![a-z])", " ", text)  # hashes
+    text = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text)
+    words = re.findall(r"[^\W\d_]{2,}", unicodedata.normalize("NFC", text).lower())
+    return " ".join(word for word in dict.fromkeys(words) if not EMPTY_WORD.fullmatch(word))
+
+
 def captions_of(shape: Shape) -> list[str]:
-    if shape.source:
-        files = _beside(shape, ".txt")
-        require(files, f"{shape.name} has no caption; write it into {shape.source.with_suffix('.txt')}")
-        return [read_caption(files[0])]
-    return demo_shapes.captions(shape.name)
+    if not shape.source:
+        return demo_shapes.captions(shape.name)
+    files = _beside(shape, ".txt")
+    caption = read_caption(files[0]) if files else caption_from_name(shape.name)
+    require(caption, f"{shape.name} has no caption, and no word in its name; write {shape.source.with_suffix('.txt')}")
+    return [caption]
+
+
+def check_prompts(shapes: Iterable[Shape], kind: str) -> None:
+    """Name at once all the shapes that lack a prompt of this kind, text or image, and all prompts that are faulty."""
+    problems = []
+    lacking = []
+    for shape in (shape for shape in shapes if shape.source):
+        files = _beside(shape, ".txt") if kind == "text" else _beside(shape, *capture.SUFFIXES)
+        if not files:
+            lacking.append(shape.name)
+        try:
+            if kind == "text":
+                captions_of(shape)
+            elif files:
+                with reading(files[0]):
+                    open_image(files[0])
+        except UserError as error:
+            problems.append(str(error))
+    require(not problems, some_of(problems, 50, "; "))
+    if lacking and kind == "text":
+        named = some_of([f'"{caption_from_name(name)}" for {name}' for name in lacking], 3)
+        ranks.say(f"{len(lacking):,} shapes have no NAME.txt, so their names are their captions: {named}")
+    elif lacking:
+        ranks.say(f"{len(lacking):,} shapes have no picture beside them, so they are rendered: {some_of(lacking)}")
 
 
 def pictures_of(shape: Shape, renders: Renders) -> list[Image.Image]:

@@ -4,7 +4,7 @@ import difflib
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache, partial
 from itertools import compress, pairwise
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from common.core import ranks
-from common.core.errors import UserError, reading, require
+from common.core.errors import UserError, reading, require, some_of
 from common.core.files import data_folder, find_files, npy_bytes
 from common.core.history import History, Item, mark
 from common.core.loader import SPLITS, random_for, random_subset, read_or_replace, split_named, split_of
@@ -77,6 +77,7 @@ class Shape(NamedTuple):
     file: Path | None = None  # of the fit
     content: str = ""  # changes whenever the primitives do
     tokens: Callable[[], np.ndarray] = _absent  # [primitives, channels], from a VAE
+    grid: Callable[[], np.ndarray] | None = None  # coarse signed distances
 
     def read_cubes(self, numbers: np.ndarray) -> Primitives:
         if self.file:
@@ -255,9 +256,9 @@ def check_units(splits: Mapping[str, Sequence[Shape]], history: History) -> None
     is_odd = reach > (OUTLYING * np.quantile(reach, 0.75, method="lower") or np.inf)
     is_odd |= radius < np.quantile(radius, 0.25, method="higher") / OUTLYING
     names = [shape.name for shape in compress(shapes, is_odd) if not history.has_trained(shape)]
-    some = ", ".join(names[:10]) + (f" and {len(names) - 10:,} more" if names[10:] else "")
     advice = "mend or remove it if it has stray points or other units, or set data.rescale=true"
-    require(not names, f"{some}: over {OUTLYING} times as large, as small or as far out as most shapes; {advice}")
+    problem = f"over {OUTLYING} times as large, as small or as far out as most shapes"
+    require(not names, f"{some_of(names)}: {problem}; {advice}")
 
 
 # ---- Taking points from clouds of any size ---------------------------------------------------------------------------
@@ -453,18 +454,23 @@ def folder_meshes(path: str | None, cache_dir: str, count: int, history: History
     return {split: Shapes(part) for split, part in _divided(shapes, history, not history.ignores_lists).items()}
 
 
-def with_tokens(
-    shapes: dict[str, list[Shape]], cache_dir: str, encode: Callable[[Primitives], Tensor], weights: Iterable[Tensor]
+def with_encodings(
+    shapes: dict[str, list[Shape]], cache_dir: str, encoders: Mapping[str, tuple[str, Callable[[Primitives], Tensor]]]
 ) -> dict[str, list[Shape]]:
-    """The meshes, with what `encode` makes of their primitives. That is cached under its `weights`. All ranks call."""
-    network = digest_of(*(weight.cpu().numpy().tobytes() for weight in weights))
-    folder = Path(cache_dir).expanduser().resolve() / "latents" / network
+    """The meshes, with more fields. For each, `encoders` has a name in the cache and its maker. All ranks call."""
+    root = Path(cache_dir).expanduser().resolve() / "latents"
     makers = {}
 
+    def make(encode: Callable[[Primitives], Tensor], shape: Shape) -> np.ndarray:
+        return encode(shape.fit()[0]).cpu().numpy()
+
     def encoded(shape: Shape) -> Shape:
-        file = folder / f"{digest_of(shape.content.encode())}.npy"
-        makers[file] = lambda: encode(shape.fit()[0]).cpu().numpy()
-        return shape._replace(tokens=partial(load_array, file))
+        fields: dict[str, Any] = {}
+        for field, (folder, encode) in encoders.items():
+            file = root / folder / f"{digest_of(shape.content.encode())}.npy"
+            makers[file] = partial(make, encode, shape)
+            fields[field] = partial(load_array, file)
+        return shape._replace(**fields)
 
     shapes = {split: [encoded(shape) for shape in part] for split, part in shapes.items()}
     fill_cache(makers, "latents")

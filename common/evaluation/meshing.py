@@ -17,7 +17,7 @@ from common.core.errors import require
 from common.core.loader import random_for
 from common.formats.meshes import write_glb, write_textured_glb
 from common.geometry.primitives import PrimitiveField, Primitives
-from common.geometry.surfaces import COLOUR, sample_surface, without_specks
+from common.geometry.surfaces import COLOUR, components, sample_surface, without_specks
 from common.geometry.voxels import dilate
 
 STRIDE = 4  # fine voxels along a coarse one
@@ -69,6 +69,18 @@ def surface_points(primitives: Primitives, count: int) -> np.ndarray:
     if not len(faces):
         return np.resize(primitives.srt[:, 1:].float().cpu().numpy(), (count, 3))
     return sample_surface(vertices[faces], count, random_for("surface"))[0].astype(np.float32)
+
+
+def is_one_piece(primitives: Primitives) -> bool:
+    """Whether the surface hangs together, bar the specks that an export drops, and no cube has lost its part of it."""
+    field = PrimitiveField(Primitives(*(part.cpu() for part in primitives)))
+    vertices, faces = _zero_crossing(field, resolution_for(primitives))
+    if not len(faces):
+        return False
+    kept, faces = without_specks(len(vertices), faces, SPECK)
+    parts = components(faces[:, :2], faces[:, 1:], len(kept))
+    _, cubes, _, _ = field.pairs(torch.from_numpy(vertices[kept]).float())
+    return parts.max() == 0 and len(cubes.unique()) == len(field.srt)
 
 
 def check_export(max_faces: int, texture_size: int, grid: int) -> None:

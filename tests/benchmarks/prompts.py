@@ -37,7 +37,7 @@ def main(folder, *pairs):
         wanted = [pair.split() for pair in pairs or config.data.leave_out]
         asked = [f"a {colour} {family}" for colour, family in wanted]
     else:
-        shapes = prior.open_meshes(config.data, model.vae)["test"][:COUNT]
+        shapes = prior.open_meshes(config.data, model.vae, side=0)["test"][:COUNT]
         wanted = [demo_shapes.captions(shape.name)[0].split()[1:] for shape in shapes]
         asked = [prior.render_mesh(shape, view=0, up="y") for shape in shapes]
     vectors = (

@@ -4,6 +4,7 @@ model:
   head_width: 4
   octaves: 2
   vae_checkpoint: tiny_vae.pt
+  primitives: {grid: 16, components: 5}
   prior: {global_width: 8, global_blocks: 1, width: 8, blocks: 1}
   sampler: {tolerance: 1e-2, steps: 4, ancestral_steps: 8, batch_size: 3}
 training:

@@ -57,6 +57,12 @@ def test_guidance_extrapolates_the_velocity_and_costs_twice_as_much():
     )
     assert [samples.evaluations[0] for samples in drawn.values()] == [2, 2, 4]
 
+    config.model.sampler.global_guidance = 1
+    apart = prior.sample_batch(model, config, 0, 3, prior.conditions_of(clouds, config))
+    assert torch.equal(apart.global_latent, drawn[1].global_latent)
+    assert not torch.allclose(apart.points, drawn[1].points)
+    assert apart.evaluations[0] == 3
+
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_conditions_are_dropped_as_often_as_asked_and_train_every_weight(kind):

@@ -147,6 +147,37 @@ def test_captions_as_editors_save_them(tmp_path):
     assert conditions.captions_of(beside(tmp_path / "b.ply")) == ["a sofa"]
 
 
+@pytest.mark.parametrize(
+    "name, caption",
+    [
+        ("Kitchen/train/Chair_Wood_02.glb", "kitchen chair wood"),
+        ("Assets/gltf/banner_patternA_blue.gltf.glb", "banner pattern blue"),
+        ("chairs/BigFadedChair2.obj", "chairs big faded chair"),
+        ("03001627/1a6f615e8b1b5ae4dbbc9440457e303e/models/model_normalized.obj", "chair"),
+        ("bed/bed_0001.off", "bed"),
+        ("000-001/8476c417-0df2-4cf5-bbe6-967222d1a42d.glb", ""),
+        ("cafe\u0301 table.ply", "caf\u00e9 table"),
+    ],
+)
+def test_a_name_gives_a_caption(name, caption):
+    assert conditions.caption_from_name(name) == caption
+
+
+def test_all_missing_and_faulty_prompts_are_named_at_once(tmp_path, capsys):
+    shapes = [beside(tmp_path / name) for name in ("01.ply", "02.ply", "sofa.ply", "Red_Lamp.ply")]
+    (tmp_path / "sofa.txt").write_text(" ")
+    with pytest.raises(UserError, match=r"01\.txt.*02\.txt.*sofa\.txt: the caption is empty"):
+        conditions.check_prompts(shapes, "text")
+    conditions.check_prompts(shapes[3:], "text")
+    assert '"red lamp" for Red_Lamp.ply' in capsys.readouterr().out
+    conditions.check_prompts(shapes, "image")
+    assert "rendered: 01.ply, 02.ply, sofa.ply, Red_Lamp.ply" in capsys.readouterr().out
+    for name in ("01.png", "sofa.jpg"):
+        (tmp_path / name).write_text("no picture")
+    with pytest.raises(UserError, match=r"01\.png.*sofa\.jpg"):
+        conditions.check_prompts(shapes, "image")
+
+
 def test_a_tile_tells_accents_apart():
     assert not torch.equal(draw_prompt("é"), draw_prompt("è"))
 
