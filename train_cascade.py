@@ -1,4 +1,4 @@
-"""Train a cascade of plane sweeps: novel views of any posed capture, from its nearest photos, with no fitting.
+"""Train a cascade of cost volumes: novel views of any posed capture, from its nearest photos, with no fitting.
 
     python train_cascade.py                                         the demo: procedural scenes, two minutes on 2 cores
     python train_cascade.py configs/cascade_cpu.yaml CAPTURE --checkpoint configs/cascade.pt --render --export
@@ -1106,9 +1106,8 @@ def score_photo(
     nearest = pictures.resized(others[0][..., :3], photo.shape[:2])
     mean_colour = torch.stack([image[..., :3].mean((0, 1)) for image in others]).mean(0)
 
-    predicted, photo, nearest = (
-        metrics.without_border(x, config.data.eval_border) for x in (predicted, photo, nearest)
-    )
+    border = config.data.eval_border
+    predicted, photo, nearest = (metrics.without_border(x, border) for x in (predicted, photo, nearest))
     truth, usable = photo.split([3, 1], -1)
     guesses = {"psnr_nearest": nearest, "psnr_mean_colour": mean_colour}
     scores = metrics.masked_scores(predicted, truth, usable, guesses, lpips=card.lpips)
@@ -1414,7 +1413,8 @@ def use_checkpoint(
         lpips = load_lpips(config.training.vgg, device) if args.lpips else None
         card = Scorecard(lpips, folder if args.save_images else None)
         scores = evaluate(model, held_out, config, args.max_eval, verbose=True, card=card)
-        require(scores, "no photo could be scored" + ", as data.hold_out_every is 0" * (not config.data.hold_out_every))
+        cause = "" if config.data.hold_out_every else ", as data.hold_out_every is 0"
+        require(scores, f"no photo could be scored{cause}")
         data = fingerprint_held_out(held_out.files, held_out.contents())
         rules = protocol(config.data, args)
         about = Evaluation(Path(__file__).stem, config, path, stored, split, data, rules, history.left_out)
@@ -1470,9 +1470,8 @@ def main() -> None:
 
     # If the folder holds a run, this restores its model, optimizer and scaler.
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
-    run = Run(
-        folder, Path(__file__).stem, config, history, train_set.files, data_contents=train_set.contents(), **parts
-    )
+    contents = train_set.contents()
+    run = Run(folder, Path(__file__).stem, config, history, train_set.files, data_contents=contents, **parts)
     run.score_on(held_out.files, len(held_out.items), held_out.contents(), full_scale=True)
     if run.starts_from(args.checkpoint):
         load_weights(model, args.checkpoint, config, partial=args.partial)

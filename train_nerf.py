@@ -466,7 +466,7 @@ def _frame(axes: np.ndarray, centre: np.ndarray, unit: float) -> Tensor:
 
 
 def _ndc_space(cameras: list[Camera], frame: Tensor, near: float, pixel: float) -> Space | None:
-    """The frustum that holds all that the cameras see beyond `near`, unless they reach too far aside or ahead."""
+    """The NDC space that holds all that the cameras see beyond `near`, unless they reach too far aside or ahead."""
     space = Space("ndc", frame, torch.zeros(2, 3), near, pixel)
     corners = []
     for camera in cameras:
@@ -1461,9 +1461,9 @@ def use_checkpoint(
     path = args.checkpoint or folder / "model.pt"
     stored = load_weights(model, path, config, partial=args.partial)
     check_scene(path, stored, train_set)
-    export(
-        model, Rig.of(scene.capture, train_set), scene.photos_of(scene.items[split], config.data), config, args, folder
-    )
+    rig = Rig.of(scene.capture, train_set)
+    views = scene.photos_of(scene.items[split], config.data)
+    export(model, rig, views, config, args, folder)
     if args.eval_only:
         held_out = scene.photos_of(history.unseen(scene.items[split], "photos"), config.data)
         lpips = load_lpips(config.training.vgg, device) if args.lpips else None
@@ -1502,9 +1502,8 @@ def main() -> None:
     usable = train_set.pixels.usable
     require(usable is None or usable.any(), "the masks leave no pixel to train on")
     if config.data.extras:
-        require(
-            train_set.pixels.depths.any(), "data.extras asks for depth, but no training photo has a depth_file_path"
-        )
+        has_depths = train_set.pixels.depths.any()
+        require(has_depths, "data.extras asks for depth, but no training photo has a depth_file_path")
     elif any(photo.depth for photo in train_set.photos):
         ranks.say("the photos have depth files, which only a copy with a loss on them needs; see data.extras")
     space = fit_space(train_set, scene.capture.points)
@@ -1541,9 +1540,8 @@ def main() -> None:
     # If the folder holds a run, this restores its model, optimizer and scaler.
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
     rig = Rig.of(scene.capture, train_set)
-    run = Run(
-        folder, Path(__file__).stem, config, history, train_set.identities(), rig.state, train_set.contents(), **parts
-    )
+    files = train_set.identities()
+    run = Run(folder, Path(__file__).stem, config, history, files, rig.state, train_set.contents(), **parts)
     run.score_on(held_out.identities(), len(held_out), held_out.contents(), full_scale=args.full_scale)
     if run.starts_from(args.checkpoint):
         load_weights(model, args.checkpoint, config, partial=args.partial)

@@ -1,15 +1,15 @@
-"""Train a hierarchical VAE over point clouds, then diffusion priors over its latents (Zeng et al. 2022, "LION").
+"""Train latent diffusion models of point clouds (Zeng et al. 2022, "LION") or of textured meshes.
 
     python train_prior.py                                       the demo: built-in shapes, two minutes on 2 cores
     python train_prior.py configs/prior_cpu.yaml SHAPES         a laptop: 256 points
     torchrun train_prior.py configs/prior.yaml SHAPES --wandb   2048 points, on GPUs
     python train_prior.py CONFIG --sample 100
     python train_prior.py CONFIG model.prior.condition=class --sample 8 --condition chair
-    python train_prior.py configs/prior_primitives_demo.yaml model.vae_checkpoint=runs/vae_demo/model.pt
+    python train_prior.py configs/prior_meshes_cpu.yaml MESHES  meshes, after train_vae.py's vae_meshes_cpu.yaml
     python train_prior.py configs/prior_text_demo.yaml --sample 4 --condition "a red chair"
     python train_prior.py CONFIG --interpolate A.ply B.ply
 
-The VAE gives a cloud one global latent, and each of its points a latent point. It trains for `training.vae_steps`.
+A hierarchical VAE gives a cloud one global latent, and each point a latent point. It trains for `training.vae_steps`.
 Then one prior learns the global latents, and another the latent points, given the global one.
 
 With `model.vae_checkpoint`, the priors make textured meshes on train_vae.py's latents instead (Chen et al. 2024,
@@ -415,7 +415,7 @@ def kind_of(prior: PriorConfig) -> Conditions | None:
 
 
 def conditions_of(shapes: Sequence[Shape], config: Config) -> Tensor | None:
-    """The clouds' own conditions [B, K + 1], if the model takes any."""
+    """The shapes' own conditions [B, K + 1], if the model takes any."""
     kind = kind_of(config.model.prior)
     if not kind or not shapes:
         return None
@@ -580,9 +580,8 @@ class Encoder:
         try:
             import transformers
         except ModuleNotFoundError as error:
-            raise UserError(
-                f"model.prior.condition={kind} needs transformers; run: pip install transformers"
-            ) from error
+            problem = f"model.prior.condition={kind} needs transformers"
+            raise UserError(f"{problem}; run: pip install transformers") from error
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self.kind = kind
@@ -1128,9 +1127,7 @@ class LatentDiffusion(nn.Module):
     most_compared: int | None  # training shapes, to which samples are compared
     measure: Callable[[list[Shape]], tuple[Tensor, Tensor]]  # their mean and standard deviation
     run: Callable[..., Output]  # encode a batch; with `decode`, decode it again; with `priors`, find their errors
-    decode: Callable[
-        ..., Tensor
-    ]  # latents, or the first `count` of them, to clouds [B, P, 3] in the data's coordinates
+    decode: Callable[..., Tensor]  # latents, or their first `count`, to clouds [B, P, 3] in the data's coordinates
     encode_file: Callable[..., Latents]  # the means of its latents, as a batch of one
     positions: Callable[..., Tensor]  # [..., P, 3], of the tokens of some latents
     reordered: Callable[..., Latents]  # latents with their tokens in another order
@@ -1757,7 +1754,7 @@ def draw_samples(
 def visualize_samples(
     model: LatentDiffusion, shapes: list[Shape], config: Config, max_eval: int | None
 ) -> Image | None:
-    """Up to 16 samples, to the conditions of `clouds`."""
+    """Up to 16 samples, to the conditions of `shapes`."""
     count = min(max_eval or 16, 16)
     conditions = conditions_of(shapes[:count], config)
     generated = generate(model, config, count, conditions)

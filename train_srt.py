@@ -351,9 +351,8 @@ def pick_photos(scene: Scene, data: DataConfig, target: int, rng: np.random.Gene
     if rng is not None:
         count += data.num_target_views - 1
         others = rng.permutation(others[: count + rng.integers(3)])
-    inputs, more_targets = np.split(
-        np.resize(others, count), [data.num_input_views]
-    )  # if photos run short, they repeat
+    others = np.resize(others, count)  # if photos run short, they repeat
+    inputs, more_targets = np.split(others, [data.num_input_views])
     disparity = capture.disparities(camera, inputs).mean()
     scaled = scene._replace(world_to_camera=scene.world_to_camera * [1, 1, 1, disparity])
     views = load_views(scaled, data, scene.number, [*inputs, target, *more_targets])
@@ -1437,9 +1436,8 @@ def main() -> None:
 
     # If the folder holds a run, this restores its model, optimizer and scaler.
     parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "scaler": scaler}
-    run = Run(
-        folder, Path(__file__).stem, config, history, train_set.files, data_contents=train_set.contents(), **parts
-    )
+    contents = train_set.contents()
+    run = Run(folder, Path(__file__).stem, config, history, train_set.files, data_contents=contents, **parts)
     run.score_on(held_out.files, len(held_out), held_out.contents(), full_scale=args.full_scale)
     if run.starts_from(args.checkpoint):
         load_weights(model, args.checkpoint, config, gta.translate_checkpoint, partial=args.partial)

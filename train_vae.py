@@ -463,9 +463,8 @@ class WaveDecoder(nn.Module):
         C, K = self.sizes.shape
         amplitudes, outlines, mix = self.mlp(latents.flatten(1)).split(self.splits, 1)
         smooth = self.waves.synthesise(amplitudes.unflatten(1, (C, K)) * self.sizes)  # [B, C, 8^3]
-        stencils = self.stencils.synthesise(
-            STENCIL_SHARPNESS * outlines.unflatten(1, (-1, K))
-        ).tanh()  # [B, stencils, 8^3]
+        outlines = STENCIL_SHARPNESS * outlines.unflatten(1, (-1, K))
+        stencils = self.stencils.synthesise(outlines).tanh()  # [B, stencils, 8^3]
         mix = STENCIL_STRENGTH * mix.unflatten(1, (PAINTS, -1))
         mix = F.pad(mix, (0, 0, C - PAINTS, 0))  # [B, C, stencils]: none goes into srt or distance
         return (smooth + mix @ stencils).unflatten(2, (NODES, NODES, NODES))
@@ -635,10 +634,8 @@ def evaluate(
         drawn = []
         if card.keeps_pictures:
             versions = rebuild(model, shapes[index], config, device)
-            drawn = [
-                render_primitives(versions[name], config.training.picture_size).colour
-                for name in ("reconstructed", "fitted")
-            ]
+            size = config.training.picture_size
+            drawn = [render_primitives(versions[name], size).colour for name in ("reconstructed", "fitted")]
         card.add((index,), with_psnrs(rows[-1]), *drawn, shape=shapes[index].name)
     means = ranks.mean_across_ranks(rows)
     return with_psnrs(means) if means else {}
@@ -651,9 +648,8 @@ def visualize(model: VAE, shapes: Shapes, config: Config, device: torch.device, 
     rows = []
     for shape in until_stopped(iter(shapes[: min(max_eval or 4, 4)])):
         versions = rebuild(model, shape, config, device)
-        drawn = {
-            name: render_primitives(cubes, config.training.picture_size)._asdict() for name, cubes in versions.items()
-        }
+        size = config.training.picture_size
+        drawn = {name: render_primitives(cubes, size)._asdict() for name, cubes in versions.items()}
         kinds = ("colour", "normals", "boxes")
         rows.append([(f"{name} {kind}", drawn[name][kind]) for kind in kinds for name in drawn])
     return pictures.grid(rows) if rows and not ranks.signals_received else None
