@@ -81,7 +81,7 @@ from common.core.config import (
     load_config,
     split_overrides,
 )
-from common.core.device import check_gpu, spare_cores, tune_cpu
+from common.core.device import check_gpu, constant, spare_cores, tune_cpu
 from common.core.errors import UserError, reading, require, run_main
 from common.core.files import exporting, npz_bytes, write_atomically
 from common.core.history import History
@@ -483,6 +483,7 @@ SWELLING = 0.4  # cells by which a grid's surface is sought outside the shape, a
 THICKENING = 0.16  # cells added to a sampled grid's distances, as both priors and the VAE wear thin parts down
 
 
+@constant
 def lattice(side: int, device: torch.device | None = None) -> Tensor:
     """The centres [side^3, 3] of a grid's cells, from -1 to 1. x changes fastest, as grid_sample expects."""
     steps = (2 * torch.arange(side, device=device) + 1) / side - 1

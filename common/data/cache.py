@@ -158,7 +158,7 @@ def load_array(file: Path) -> np.ndarray:
 
 def _is_complete(file: Path) -> bool:
     with suppress(OSError, ValueError, EOFError):
-        return np.lib.format.open_memmap(file, mode="r").ndim == 2
+        return np.lib.format.open_memmap(file, mode="r").ndim >= 2
     return False
 
 

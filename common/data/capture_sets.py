@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from cachetools import LRUCache, cachedmethod
 
+from common.core import ranks
 from common.core.errors import UserError, require
 from common.core.files import data_folder, file_name, find_files
 from common.core.history import History, Item, file_marks, mark
 from common.core.loader import OPEN_FILES, SPLITS, Allowance, evenly_spaced, seed_from, split_named, split_of
-from common.core.ranks import my_share, on_first_rank, warn
 from common.data.demo_captures import procedural_capture
 from common.data.posed_capture import PosedCapture, photo_cache, photo_marks, with_stand_in_split
 from common.formats.capture import SUFFIXES, is_photo, largest
@@ -81,7 +81,7 @@ class Captures:
 
     def for_this_rank(self, limit: int | None, allowance: Allowance) -> Iterator[tuple[int, PosedCapture, list[int]]]:
         """Usable captures with their held-out photos. Ranks and `limit` count captures."""
-        for index in my_share(self.chosen(limit)):
+        for index in ranks.my_share(self.chosen(limit)):
             with allowance.skipping(index):
                 capture = self.open(index)
                 self.check_poses(index)
@@ -127,7 +127,7 @@ class Captures:
         self._checked.add(index)
         with suppress(UserError):  # a damaged photo fails where it is needed, in every process alike
             if not capture.photos_agree():
-                warn(f"the photos of {capture.name} agree at no depth; its poses may be wrong", on_any_rank=True)
+                ranks.warn(f"the photos of {capture.name} agree at no depth; its poses may be wrong", on_any_rank=True)
 
     def check_some(self, allowance: Allowance) -> None:
         """Read the poses of the first captures, so that most faults are named at start-up. No photo is decoded."""
@@ -161,7 +161,7 @@ class OneCapture(Captures):
         """Ranks and `limit` count photos."""
         self.check_poses(0)
         targets = self.capture.held_out
-        yield 0, self.capture, [int(targets[place]) for place in my_share(evenly_spaced(len(targets), limit))]
+        yield 0, self.capture, [int(targets[place]) for place in ranks.my_share(evenly_spaced(len(targets), limit))]
 
 
 class DemoCaptures(Captures):
@@ -325,7 +325,7 @@ def _split_many(
     def find_items() -> list[Item]:
         return [_as_item(folder, most, split, are_listed) for split, part in folders.items() for folder in part]
 
-    items = history.divide(sorted(on_first_rank(find_items), key=lambda item: Path(item.name)))
+    items = history.divide(sorted(ranks.on_first_rank(find_items), key=lambda item: Path(item.name)))
     return {split: Captures(part, split, reading) for split, part in items.items()}
 
 
@@ -349,7 +349,7 @@ def find_captures(
     folders = [capture for captures in within.values() for capture in captures]
     others = [folder for folder, captures in within.items() if not captures]
     if folders and others:
-        warn(f"skipping folders that hold no capture: {', '.join(folder.name for folder in others)}")
+        ranks.warn(f"skipping folders that hold no capture: {', '.join(folder.name for folder in others)}")
     if len(folders) < 2:
         return _split_one(folders[0] if folders else root, reading, history)  # the reader says what the root lacks
     if all_in:

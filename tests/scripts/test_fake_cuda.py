@@ -157,7 +157,7 @@ def test_prior(kind):
 def test_prior_over_primitives(tmp_path):
     config, vae = test_prior_primitives.tiny(tmp_path)
     model = train_prior.GridDiffusion(config, vae)
-    clouds = train_prior.open_meshes(config.data, vae, model.side)["train"]
+    clouds = train_prior.open_meshes(config.data, vae, model.code.side)["train"]
     model.learners = [model.priors]
     operators = loss_of(train_prior, config, model, train_prior.make_batch(clouds, model.layout, config, range(2), 0))
     assert torch.bfloat16 in operators.dtypes("mm")
