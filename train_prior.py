@@ -512,7 +512,7 @@ class GridCode(nn.Module):
         require(self.side % self.patch == 0, f"model.primitives.patch must divide the grid's side, {self.side}")
         self.across = self.side // self.patch
         self.mean = nn.Buffer(torch.zeros(self.patch**3))
-        self.axes = nn.Buffer(torch.zeros(config.components, self.patch**3))  # orthonormal
+        self.axes = nn.Buffer(torch.zeros(config.components, self.patch**3))  # orthonormal, or 0
         self.units = nn.Buffer(torch.ones(config.components))  # in which each is measured
 
     def patches(self, grids: Tensor) -> Tensor:
@@ -527,6 +527,7 @@ class GridCode(nn.Module):
         torch.manual_seed(0)  # the method is randomised, and the same shapes must give the same axes
         _, lengths, axes = torch.pca_lowrank(patches, count, niter=4)
         deviations = lengths / math.sqrt(len(patches))
+        axes *= deviations > deviations.mean() / 100  # few shapes span few axes, and a new one is huge on the others
         units = (deviations * deviations.mean()).sqrt()  # half way to whitening, so that large parts still count most
         self.mean.copy_(patches.mean(0))
         self.axes.copy_(F.pad(axes, (0, len(self.axes) - count)).T)
@@ -832,6 +833,8 @@ def find_vae(path: Path, earlier: dict[str, Any], trains: bool) -> StoredVAE:
     require(is_same or path == first_path or not (trains or path.exists()), f"{problem}; {advice}")
     trained = read_vae(path).trained if is_same else set()
     ranks.say(f"the priors' checkpoint holds their VAE, from {first_path}")
+    if named and not is_same:
+        ranks.say(f"{path} now holds other weights; to use those, train new priors with another --outdir")
     return StoredVAE(path, json.loads(settings["model.primitives.vae"]), weights, None, {}, trained)
 
 

@@ -114,7 +114,7 @@ def notes_on(methods: dict[str, list[Entry]], baseline: str, table: Table) -> li
     results = [result for entry in entries for result in entry.results]
     splits = " and ".join(sorted({result.split for result in results}))
     counts = " or ".join(map(str, sorted({result.items for result in results} - {0})))
-    items = f" (items: {counts})" if counts and not entries[0].scene else ""
+    items = f" ({counts} items)" if counts and not entries[0].scene else ""
     notes = [f"Scores on {splits}{items}, after the given steps and seconds of training."]
     for name, own in methods.items():
         if left_out := max(result.left_out for entry in own for result in entry.results):

@@ -21,7 +21,6 @@ training:
   points_log_noise: [0.6, 1.7]  # what all tokens share, such as a colour, is decided at high noise
   eval_draws: 3
   num_workers: 0
-  print_every: 500
   validate_every: 0
   visualize_every: 0
   checkpoint_every: 500

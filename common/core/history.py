@@ -156,7 +156,7 @@ class History:
         if names:
             problem = f"all {self.left_out:,} held-out {noun} are among those that these weights train on ({some})"
             require(not all(are_trained), f"{problem}, so none can be scored; hold out others")
-            say(printable(f"{self.left_out:,} held-out {noun} are left out, as these weights train on them: {some}"))
+            say(printable(f"{self.left_out:,} held-out {noun} are left out, as copies of training data: {some}"))
         return [item for item, is_trained in zip(items, are_trained, strict=True) if not is_trained]
 
     def state(self) -> dict[str, Any]:

@@ -106,6 +106,7 @@ def test_a_run_keeps_its_vae(tmp_path):
     before, retrained = sample(), torch.load(VAE, weights_only=True)
     torch.save(retrained | {"model": {name: x + 1 for name, x in retrained["model"].items()}}, file)
     assert sample() == before and "samples.png" in before[1]
+    assert "now holds other weights" in job.run(*words, "--exit-after", 2, "--max-eval", 1).stdout
     file.unlink()
     assert " 0 encoded" in job.run(*words, "--exit-after", 3, "--max-eval", 1).stdout
 
@@ -178,6 +179,13 @@ def test_the_code_keeps_blends_of_its_grids_and_gives_tokens_a_variance_of_one(p
     assert code.encode(grids).square().mean() == pytest.approx(1, abs=0.01)
     torch.manual_seed(1)
     assert torch.equal(code_of(grids, patch, components=30).axes, code.axes)
+
+
+def test_a_new_grid_has_small_tokens_in_a_code_of_few_shapes():
+    grids = torch.randn(7, 8, 8, 8, generator=torch.Generator().manual_seed(0))
+    code = code_of(grids[[0, 1, 2, 3, 4, 5, 5, 5]], patch=0, components=30)
+    assert code.encode(grids[6:]).abs().max() < 1
+    torch.testing.assert_close(code.decode(code.encode(grids[:6])), grids[:6], atol=1e-3, rtol=0)
 
 
 def test_a_grid_of_several_tokens_trains_and_samples(tmp_path):
