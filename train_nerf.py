@@ -65,7 +65,7 @@ from common.geometry.voxels import CORNERS, dilate, flat_index, trilinear
 from common.training.rig import Rig
 from common.training.run import Run
 from common.training.settings import load_config
-from common.training.speed import report_speed
+from common.training.speed import report_speed, report_stages
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
 
@@ -1306,7 +1306,7 @@ def train_step(
     return None if skip else dict(zip(totals, values, strict=True))
 
 
-def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, device: torch.device, run: Run) -> None:
+def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, device: torch.device, run: Run) -> dict:
     """Time each phase of a step: with CUDA events on a GPU, which do not stall it, and else with the wall clock."""
     on_gpu = device.type == "cuda"
     steps: list[list[tuple[str, Any]]] = []  # in each, the phases and the moments at which they ended
@@ -1331,7 +1331,8 @@ def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, devi
     if on_gpu:
         torch.cuda.synchronize()
     timed = [[(phase, milliseconds(start, end)) for (_, start), (phase, end) in pairwise(ends)] for ends in steps]
-    report_speed(timed[warm_up:], partial(step, batch, it), training.batch_size, device, run.folder, run.args.profile)
+    last_step = partial(step, batch, it)
+    return report_speed(timed[warm_up:], last_step, training.batch_size, device, run.folder, run.args.profile)
 
 
 def due(it: int, every: int) -> bool:
@@ -1372,12 +1373,21 @@ def main() -> None:
     if not run.trains:
         return
 
-    step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
+    def new_step() -> Callable:
+        """A refined grid's table is a new parameter, which DDP must be told of."""
+        return partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
+
+    def time_grid(start: int) -> dict:
+        if start:
+            refine(model, optimizer, train_set.pixels, config, start)  # by what the timed steps have learned
+        return speed_test(new_step(), batches, training, device, run)
+
     epoch = epoch_size(train_set.pixels)  # here, so that the loader's workers inherit its pixels
     batches = run.batches(partial(make_batch, train_set.pixels, config), device)
     if args.speed_test:
-        speed_test(step, batches, training, device, run)  # on the first grid
+        report_stages(training.refine_at, training.max_it, time_grid)
         return
+    step = new_step()
 
     def validate() -> None:
         run.log_scores(evaluate(model, held_out, train_set, config, run, lpips))  # which keeps model_best.pt
@@ -1396,8 +1406,7 @@ def main() -> None:
             if it - 1 in training.refine_at:
                 if not refine(model, optimizer, train_set.pixels, config, it - 1):  # a stop signal came
                     break
-                # The grid's table is a new parameter, which DDP must be told of.
-                step = partial(train_step, wrap_model(model, training, device), optimizer, scaler, config)
+                step = new_step()
             run.count(step(batch, it - 1))
             last = it == run.end
 

@@ -76,7 +76,7 @@ from common.training.penalty import weight_penalty
 from common.training.run import Run
 from common.training.settings import load_config, read_config
 from common.training.shape_sets import ShapeSets
-from common.training.speed import report_speed
+from common.training.speed import report_speed, report_stages
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
 
@@ -689,7 +689,7 @@ def begin_stage(model: LION, optimizer: Optimizer, training: TrainingConfig, it:
 
 def update_average(model: LION, training: TrainingConfig, it: int) -> None:
     """Until the decay reaches `ema_decay`, the average spans about the last tenth of stage two."""
-    done = it - training.vae_steps
+    done = max(it - training.vae_steps, 0)  # --speed_test counts from 0 in each stage
     update = get_ema_multi_avg_fn(decay=min(training.ema_decay, done / (done + 10)))
     update(list(model.average.parameters()), list(model.priors.parameters()), done)
 
@@ -1032,7 +1032,7 @@ def stage_step(model: LION, optimizer: Optimizer, scaler: GradScaler, config: Co
     return step
 
 
-def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, device: torch.device, run: Run) -> None:
+def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, device: torch.device, run: Run) -> dict:
     """Time each phase of a step: with CUDA events on a GPU, which do not stall it, and else with the wall clock."""
     on_gpu = device.type == "cuda"
     steps: list[list[tuple[str, Any]]] = []  # in each, the phases and the moments at which they ended
@@ -1057,7 +1057,8 @@ def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, devi
     if on_gpu:
         torch.cuda.synchronize()
     timed = [[(phase, milliseconds(start, end)) for (_, start), (phase, end) in pairwise(ends)] for ends in steps]
-    report_speed(timed[warm_up:], partial(step, batch, it), training.batch_size, device, run.folder, run.args.profile)
+    last_step = partial(step, batch, it)
+    return report_speed(timed[warm_up:], last_step, training.batch_size, device, run.folder, run.args.profile)
 
 
 def due(it: int, every: int) -> bool:
@@ -1107,11 +1108,15 @@ def main() -> None:
     if not run.trains:
         return
 
-    step = stage_step(model, optimizer, scaler, config, run.it)
+    def time_stage(start: int) -> dict:
+        return speed_test(step_after(start), batches, training, device, run)
+
+    step_after = partial(stage_step, model, optimizer, scaler, config)
     batches = run.batches(partial(make_batch, sets.train, sets.conditions, config), device)
     if args.speed_test:
-        speed_test(step, batches, training, device, run)
+        report_stages([training.vae_steps], training.max_it, time_stage)
         return
+    step = step_after(run.it)
 
     def validate() -> None:
         """Stage two's first evaluation takes the name model_best.pt, and stage one's best becomes model_best.1.pt."""
@@ -1148,7 +1153,7 @@ def main() -> None:
             if ranks.stop_requested():  # leaving the block saves the run
                 break
             if it == training.vae_steps:
-                step = stage_step(model, optimizer, scaler, config, it)
+                step = step_after(it)
 
 
 if __name__ == "__main__":

@@ -734,7 +734,7 @@ def train_step(
     return None if skip else dict(zip(totals, values, strict=True))
 
 
-def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, device: torch.device, run: Run) -> None:
+def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, device: torch.device, run: Run) -> dict:
     """Time each phase of a step: with CUDA events on a GPU, which do not stall it, and else with the wall clock."""
     on_gpu = device.type == "cuda"
     steps: list[list[tuple[str, Any]]] = []  # in each, the phases and the moments at which they ended
@@ -759,7 +759,8 @@ def speed_test(step: Callable, batches: Iterator, training: TrainingConfig, devi
     if on_gpu:
         torch.cuda.synchronize()
     timed = [[(phase, milliseconds(start, end)) for (_, start), (phase, end) in pairwise(ends)] for ends in steps]
-    report_speed(timed[warm_up:], partial(step, batch, it), training.batch_size, device, run.folder, run.args.profile)
+    last_step = partial(step, batch, it)
+    return report_speed(timed[warm_up:], last_step, training.batch_size, device, run.folder, run.args.profile)
 
 
 def due(it: int, every: int) -> bool:

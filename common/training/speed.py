@@ -4,7 +4,8 @@ import json
 import resource
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -57,8 +58,8 @@ def report_speed(
     device: torch.device,
     folder: Path,
     profile: bool,
-) -> None:
-    """Print the phases' tree and a JSON line, and save time.npy. All ranks call."""
+) -> dict:
+    """Print the phases' tree, then the figures as a JSON line, and save time.npy. All ranks call."""
     phases: dict[str, np.ndarray] = {phase: np.zeros(len(steps)) for phase, _ in steps[0]}
     for number, step in enumerate(steps):
         for phase, milliseconds in step:
@@ -79,4 +80,17 @@ def report_speed(
         write_trace(run_step, device, folder)
     figures["gflop_per_step"] = count_flops(run_step) / 1e9  # last, as an uncompiled step may run out of memory
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-    say(json.dumps({key: float(f"{value:.7g}") for key, value in figures.items()} | {"device": name}))
+    line = {key: float(f"{value:.7g}") for key, value in figures.items()} | {"device": name}
+    say(json.dumps(line))
+    return line
+
+
+def report_stages(starts: Iterable[int], end: int, time_stage: Callable[[int], dict]) -> None:
+    """For a run whose steps change after each of `starts` updates: time each stage, and add them up as `run_time`."""
+    seconds = 0.0
+    for start, stop in pairwise(sorted({0, end, *(it for it in starts if it < end)})):
+        say(f"updates {start + 1:,} to {stop:,}")
+        figures = time_stage(start)
+        seconds += (stop - start) * figures["ms_per_step"] / 1e3
+    say(f"all {end:,} updates take about {seconds / 60:,.1f} minutes")
+    say(json.dumps(figures | {"run_time": round(seconds, 3)}))

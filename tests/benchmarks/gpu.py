@@ -72,7 +72,7 @@ def speed_test(step, batches, *rest, real=speed_test):
     from tests.benchmarks.gpu import say_host_syncs
     batch = next(batches)
     say_host_syncs(partial(step, batch, 0, lambda phase: None))
-    real(step, repeat(batch), *rest)
+    return real(step, repeat(batch), *rest)
 """
 
 

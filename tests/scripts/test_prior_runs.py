@@ -96,9 +96,12 @@ def compute_loss(*arguments, honest=compute_loss):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "vae_steps, terms", [(0, "global_denoising points_denoising"), (1, "l1 outline global_kl points_kl")]
-)
-def test_speed_test_times_the_first_stage_that_is_not_empty(job, vae_steps, terms):
-    lines = job.altered(PRINT_LOSSES).run("--speed_test", f"training.vae_steps={vae_steps}").stdout.splitlines()
-    assert {line for line in lines if line.startswith("terms:")} == {f"terms: loss {terms}"}
+@pytest.mark.parametrize("vae_steps, lengths", [(0, {"priors": 100}), (10, {"vae": 10, "priors": 90})])
+def test_speed_test_adds_up_the_stages_that_are_not_empty(job, vae_steps, lengths):
+    terms = {"vae": "l1 outline global_kl points_kl", "priors": "global_denoising points_denoising"}
+    words = "--speed_test", f"training.vae_steps={vae_steps}", "training.max_it=100"
+    lines = job.altered(PRINT_LOSSES).run(*words).stdout.splitlines()
+    assert {line for line in lines if line.startswith("terms:")} == {f"terms: loss {terms[stage]}" for stage in lengths}
+    *stages, whole = (json.loads(line) for line in lines if line.startswith("{"))
+    seconds = [count * stage["ms_per_step"] / 1e3 for count, stage in zip(lengths.values(), stages, strict=True)]
+    assert whole["run_time"] == pytest.approx(sum(seconds), abs=1e-3)
