@@ -47,7 +47,7 @@ from torch.optim import Optimizer
 
 from common.core import ranks
 from common.core.config import CONFIGS, Count, Fraction, Positive, Weight, Whole, look_up, split_overrides
-from common.core.device import check_gpu, tune_cpu
+from common.core.device import check_gpu, release_memory, tune_cpu
 from common.core.errors import require, run_main
 from common.core.files import data_folder, exporting, file_name
 from common.core.loader import evenly_spaced, micro_batches, random_for, seed_from, spread_items, to_device
@@ -115,6 +115,7 @@ class TrainingConfig:
     lr: Positive = 0.1  # the grid's peak rate
     mlp_lr_factor: Positive = 0.03  # the MLP's rate over the grid's
     exposure_lr_factor: Weight = 0.03  # the same for each photo's three gains; 0 leaves them out
+    warp_lr_factor: Weight = 0.06  # and for its warp, in pixels
     lr_warmup: Whole = 10  # updates over which the rate rises from 0
     decay_it: Count = 4500  # the rate then falls by the factor decay_rate in every so many updates
     decay_rate: Positive = 0.1
@@ -129,7 +130,7 @@ class TrainingConfig:
     specular_regularization_scale: Positive = 1.0
     distortion_weight: Weight = 1e-4  # gathers each ray's weight in one place; in cells, so finer grids feel it more
     nearness_weight: Weight = 4e-3  # keeps what the photos leave open from settling just in front of the cameras
-    recession_weight: Weight = 0.0  # the same at all depths: a surface forms from the front, and so too near
+    recession_weight: Weight = 0.0  # the same at all depths, as surfaces form too near; 2e-3 dents dark, plain ones
     density_slope_weight: Weight = 3e-4  # total variation of the density, at the samples that count most
     colour_slope_weight: Weight = 3e-5  # the same for the colour and features
     grad_clip: Weight = 0.0  # largest gradient norm; 0 turns it off
@@ -193,12 +194,21 @@ class Rays(NamedTuple):
     offsets: Tensor  # [R]: where in each step the samples fall, from 0 to 1
 
 
+class Spots(NamedTuple):
+    """Where rays stand in their photos, and what changes for each pixel that they move along x or y."""
+
+    photos: Tensor  # [R]: their numbers
+    places: Tensor  # [R, 2]: x and y, from -1 to 1
+    turns: Tensor  # [R, 2, 3]: the change of the direction
+    slopes: Tensor  # [R, 2, 3]: that of the colour
+
+
 class Batch(NamedTuple):
     rays: Rays
     backgrounds: Tensor  # [R, 3]: a random colour behind each ray, which teaches the field what is solid
     colours: Tensor  # [R, 3]: the photo's, on that background
     usable: Tensor  # [R, 1]: 0 under a mask
-    photos: Tensor | None = None  # [R]: the number of each ray's photo, for its exposure
+    spots: Spots | None = None  # for the photos' exposures and warps
     it: int = sys.maxsize  # the loss differs in the first updates
     extras: dict[str, Tensor] = {}  # [R] each, for a copy's own loss: depth, along the ray, and has_depth
 
@@ -283,6 +293,29 @@ def draw_pixels(table: PixelTable, first: int, count: int, seed: int) -> np.ndar
     return numbers if chosen is None else chosen[numbers].astype(int)
 
 
+def colours_on(table: PixelTable, pixels: np.ndarray, backgrounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The photos' colours [R, 3] on these backgrounds, and 0 where they are masked or else 1 [R, 1]."""
+    colours, alphas, usable = table.colours(pixels)
+    return colours + (1 - alphas) * backgrounds, usable
+
+
+def find_spots(table: PixelTable, pixels: np.ndarray, backgrounds: np.ndarray) -> Spots:
+    cameras, numbers = table.locate(pixels)
+    heights, widths = np.transpose(cameras.size)
+    rows, columns = np.divmod(numbers, widths)
+    places = np.stack([(2 * columns + 1) / widths - 1, (2 * rows + 1) / heights - 1], 1)
+    turns = cameras.camera_to_world[..., :2].swapaxes(1, 2) / cameras.pinhole[:, :2, None]
+
+    slopes = []  # central differences, which are 0 at a photo's edge and beside a mask
+    for stride, place, side in ((1, columns, widths), (widths, rows, heights)):
+        step = stride * ((place > 0) & (place < side - 1))
+        before, usable_before = colours_on(table, pixels - step, backgrounds)
+        after, usable_after = colours_on(table, pixels + step, backgrounds)
+        slopes.append(usable_before * usable_after * (after - before) / 2)
+    floats = (torch.from_numpy(values).float() for values in (places, turns, np.stack(slopes, 1)))
+    return Spots(torch.from_numpy(table.owners(pixels)), *floats)
+
+
 def make_batch(table: PixelTable, config: Config, positions: range) -> Batch:
     """One rank's part of a batch. Each ray depends only on the seed and its position in the stream."""
     size = config.training.batch_size
@@ -291,16 +324,13 @@ def make_batch(table: PixelTable, config: Config, positions: range) -> Batch:
     noise = random_for(config.seed, "train", it).random((size, 4), np.float32)[first : first + len(positions)]
     rays = make_rays(*table.rays(pixels), offsets=noise[:, 0])
     backgrounds = noise[:, 1:]
-    colours, alphas, usable = table.colours(pixels)
-    colours = colours + (1 - alphas) * backgrounds
+    colours, usable = map(torch.from_numpy, colours_on(table, pixels, backgrounds))
+    spots = find_spots(table, pixels, backgrounds)
     extras = {}
     if config.data.extras:
         depth = torch.from_numpy(table.depths[pixels])
         extras = {"depth": depth, "has_depth": depth > 0}
-    photos = torch.from_numpy(table.owners(pixels))
-    return Batch(
-        rays, torch.from_numpy(backgrounds), torch.from_numpy(colours), torch.from_numpy(usable), photos, it, extras
-    )
+    return Batch(rays, torch.from_numpy(backgrounds), colours, usable, spots, it, extras)
 
 
 # ---- Model: the space, and its contraction ---------------------------------------------------------------------------
@@ -482,17 +512,12 @@ def fit_space(capture: PosedCapture) -> Space:
     return Space("contracted", frame, OUTER_RADIUS * CUBE, near / unit, distance / focal / unit)
 
 
-# ---- Model: the grid and the field -----------------------------------------------------------------------------------
+# ---- Model: the grid -------------------------------------------------------------------------------------------------
 
 CHORD = 4  # a chord's length in cells; empty space is skipped a chord at a time
 MARGIN = CHORD // 2 + 1  # empty cells on each side of the grid, to which points outside it are clamped
 NEAR = -1  # in place of a cell's number: empty, but within half a chord of a cell
 FAR = -2  # empty, and farther
-DENSITY_GAIN = 3  # the density's logarithm moves this much faster than the colours
-FIRST_DENSITY = 0.37  # per unit of warped length: a thin fog
-MAX_LOG_DEPTH = 4  # of a sample's optical depth; it is opaque long before this
-NO_POSES = np.zeros((0, 3, 4))
-DIRECTION_CODE = 15  # a direction, and its sines and cosines at two frequencies
 
 
 class Interpolate(torch.autograd.Function):
@@ -557,8 +582,11 @@ class Cells:
         self.lookup[coordinates.unbind(1)] = torch.arange(len(coordinates)).to(coordinates)
 
         places = flat_index(coordinates.T, shape)[:, None] + flat_index(CORNERS.T.to(coordinates), shape)
-        vertices, corners = places.unique(return_inverse=True)
-        self.corners = corners.int()  # [M, 8]: the numbers of each cell's vertices
+        is_vertex = torch.zeros_like(is_near).flatten()  # `places.unique` would take several times the memory
+        for corner in places.T:
+            is_vertex[corner] = 1
+        vertices = is_vertex.nonzero()[:, 0].int()
+        self.corners = torch.searchsorted(vertices, places, out_int32=True)  # [M, 8]: each cell's vertices, by number
         self.vertex_count = len(vertices)
 
     def find(self, points: Tensor) -> Tensor:
@@ -647,15 +675,16 @@ class Grid(nn.Module):
         width = self.width / factor
         self.lay_out(cells - shift, F.pad(self.placement[:3] + shift * width, (0, 1), value=width))
 
-        # To place a new vertex, take any one of the cells' corners that it is.
-        corners = torch.arange(8 * len(cells), device=cells.device)
-        chosen = corners.new_zeros(self.cells.vertex_count)
-        chosen.scatter_reduce_(0, self.cells.corners.flatten().long(), corners, "amax")
-        cell, corner = chosen // 8, chosen % 8
-        points = (cells[cell] + CORNERS.to(cells)[corner]) / factor  # [V, 3], in old cells
+        # Each new vertex takes its place and its parent from any one of the cells that it is a corner of.
+        points = self.placement.new_zeros(self.cells.vertex_count, 3)  # in old cells
+        parent = parents.new_zeros(self.cells.vertex_count)
+        for corner in reversed(range(8)):
+            vertices = self.cells.corners[:, corner]
+            points[vertices] = (cells + CORNERS[corner].to(cells)) / factor
+            parent[vertices] = parents
 
         around = old.find(points.T)
-        around = torch.where(around >= 0, around, parents[cell])  # just outside the old grid: its nearest value
+        around = torch.where(around >= 0, around, parent)  # just outside the old grid: its nearest value
         shares = trilinear((points - old.coordinates[around]).clamp(0, 1).T)
         for name, table in self.tables().items():
             setattr(self, name, nn.Parameter(Interpolate.apply(table, old.corners[around], shares)))
@@ -692,14 +721,41 @@ class Voxels(Grid):
         return values, changes.square().sum(0)
 
 
-class Exposures(nn.Module):
-    """Three gains for each training photo, whose logarithms have a mean of 0. No other view learns any."""
+# ---- Model: what each training photo learns of itself ----------------------------------------------------------------
 
-    def __init__(self, poses: Tensor) -> None:
+WARP_ORDERS = 4  # a warp is a cubic in x times a cubic in y
+LEAST_WARP = 0.15  # pixels; a smaller amplitude is taken for noise, so that exact poses stay exact
+WARP_CELL = 5  # warps learn once a cell is at most this many pixels wide; before that, renders are too blurred
+WARP_DECAY = 0.3  # keeps the scene from drifting off with all its photos
+
+
+class PerPhoto(nn.Module):
+    """Each of its weights has a row for each training photo."""
+
+    def __init__(self, poses: np.ndarray) -> None:
         super().__init__()
-        self.poses: Tensor = nn.Buffer(poses)  # [photos, 3, 4]
-        self.log_gains = nn.Parameter(torch.zeros(len(poses), 3))
+        self.poses: Tensor = nn.Buffer(torch.tensor(poses))  # [photos, 3, 4]
         self.register_load_state_dict_pre_hook(type(self).match_photos)
+
+    def match_photos(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        """Photos may come and go, so each takes the rows of a checkpoint's photo with its pose, if there is one."""
+        poses = self.poses.cpu()
+        stored = state.get(prefix + "poses", poses[:0])
+        if len(stored) and torch.equal(stored, poses):
+            return
+        is_same = torch.cdist(poses.flatten(1), stored.flatten(1), p=math.inf) < 1e-6
+        for name, weight in self.named_parameters():
+            rows = state.get(prefix + name, weight[:0].detach().cpu())
+            state[prefix + name] = F.normalize(is_same.float(), p=1) @ rows
+        state[prefix + "poses"] = poses
+
+
+class Exposures(PerPhoto):
+    """Three gains for each photo, whose logarithms have a mean of 0. No other view learns any."""
+
+    def __init__(self, poses: np.ndarray) -> None:
+        super().__init__(poses)
+        self.log_gains = nn.Parameter(torch.zeros(len(poses), 3))
 
     def forward(self, photos: Tensor) -> Tensor:
         return (self.log_gains - self.log_gains.mean(0)).index_select(0, photos).exp()
@@ -724,15 +780,35 @@ class Exposures(nn.Module):
         slope = (predicted * log_gains).sum() / (predicted.square().sum() + 1e-12)  # by least squares
         return (slope.clamp(0, 1) * of_neighbours[-1]).exp()
 
-    def match_photos(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-        """Photos may come and go, so each takes the gains of a checkpoint's photo with its pose, if there is one."""
-        poses = self.poses.cpu()
-        stored = state.get(prefix + "poses", poses[:0])
-        if not (len(stored) and torch.equal(stored, poses)):
-            is_same = torch.cdist(poses.flatten(1), stored.flatten(1), p=math.inf) < 1e-6
-            log_gains = state.get(prefix + "log_gains", torch.zeros(0, 3))
-            state[prefix + "log_gains"] = F.normalize(is_same.float(), p=1) @ log_gains
-            state[prefix + "poses"] = poses
+
+class Warps(PerPhoto):
+    """A smooth shift of each photo's pixels, for what poses miss: a rolling shutter, a stabilised lens, small errors.
+
+    The shifts have a mean of 0 over the photos, and no other view gets any.
+    """
+
+    def __init__(self, poses: np.ndarray) -> None:
+        super().__init__(poses)
+        self.amplitudes = nn.Parameter(torch.zeros(len(poses), 2 * WARP_ORDERS**2))  # of Chebyshev polynomials
+
+    def forward(self, spots: Spots) -> Tensor:
+        """[R, 2], in pixels."""
+        orders = torch.arange(WARP_ORDERS, device=spots.places.device)
+        x, y = torch.cos(orders * spots.places.acos()[..., None]).unbind(1)  # each [R, orders]
+        polynomials = (x[:, :, None] * y[:, None]).flatten(1)
+        centred = self.amplitudes - self.amplitudes.mean(0)
+        significant = centred - centred.detach().clamp(-LEAST_WARP, LEAST_WARP)  # the others still learn
+        amplitudes = significant.index_select(0, spots.photos).unflatten(1, (2, -1))
+        return (amplitudes * polynomials[:, None]).sum(2)
+
+
+# ---- Model: the field ------------------------------------------------------------------------------------------------
+
+DENSITY_GAIN = 3  # the density's logarithm moves this much faster than the colours
+FIRST_DENSITY = 0.37  # per unit of warped length: a thin fog
+MAX_LOG_DEPTH = 4  # of a sample's optical depth; it is opaque long before this
+DIRECTION_CODE = 15  # a direction, and its sines and cosines at two frequencies
+NO_POSES = np.zeros((0, 3, 4))
 
 
 class Marched(NamedTuple):
@@ -785,7 +861,8 @@ class Field(nn.Module):
         nn.init.zeros_(last.weight)
         nn.init.zeros_(last.bias)
         self.specular = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), last)
-        self.exposures = Exposures(torch.tensor(poses))
+        self.exposures = Exposures(poses)
+        self.warps = Warps(poses)
         self.to(self.device)
 
     def coarseness(self, width: float | None = None) -> float:
@@ -849,13 +926,31 @@ class Field(nn.Module):
         return Rendered(blended[:, :3], specular, opacity, nearness, depth, *of_samples)
 
     @torch.compiler.disable
-    def as_exposed(self, out: Rendered, photos: Tensor | None) -> Rendered:
-        has_gains = photos is not None and len(self.exposures.poses)
-        return out.times(self.exposures(photos)) if has_gains else out
+    def move(self, rays: Rays, spots: Spots) -> tuple[Rays, Tensor]:
+        """The rays under their photos' warps, and zeros [R, 3] to add to their colours, which give those a gradient.
+
+        The sampler has no gradient for a ray. But a render changes across the picture as its photo does, so the
+        photo's slopes stand in for it (Baker and Matthews 2004, "Lucas-Kanade 20 Years On").
+        """
+        shifts = self.warps(spots)[..., None]
+        directions = F.normalize(rays.directions + (shifts.detach() * spots.turns).sum(1))
+        is_sharp = self.grid.width <= WARP_CELL * self.space.pixel
+        learns = is_sharp and self.space.kind != "box"  # at a cut-out's outline, the slopes mislead
+        zeros = learns * ((shifts - shifts.detach()) * spots.slopes).sum(1)
+        return rays._replace(directions=directions), zeros
+
+    @torch.compiler.disable
+    def expose(self, out: Rendered, zeros: Tensor, spots: Spots) -> Rendered:
+        out = out.times(self.exposures(spots.photos))
+        return out._replace(diffuse=out.diffuse + zeros)
 
     @torch.compiler.disable(recursive=False)
     def forward(self, batch: Batch) -> Rendered:
-        return self.as_exposed(self.render(batch.rays), batch.photos)
+        """As the training photos show it."""
+        if not (batch.spots and len(self.warps.poses)):
+            return self.render(batch.rays)
+        rays, zeros = self.move(batch.rays, batch.spots)
+        return self.expose(self.render(rays), zeros, batch.spots)
 
     def median_depths(self, rays: Rays, out: Rendered) -> Tensor:
         """How far each ray [R] goes until half its light is spent, or else 0. A loss needs `out.depth` instead."""
@@ -872,6 +967,7 @@ class Field(nn.Module):
 
 # ---- Loss and optimizer ----------------------------------------------------------------------------------------------
 
+EPSILON = 3e-10  # Adam's: below most vertices' gradients, but it slows those that are barely seen
 LEAST_ERROR = 0.005  # about a level of 255, below which the robust error is squared too
 USUAL_ERROR = 0.03  # above which it is squared again
 ROBUST_WEIGHT = 1 / 3  # the first errors are large, and would drown the penalties that keep surfaces back
@@ -932,16 +1028,18 @@ def compute_loss(rendered: Rendered, batch: Batch, training: TrainingConfig) -> 
 
 
 def make_optimizer(model: Field, training: TrainingConfig) -> Optimizer:
-    """Three groups: the grid's tables, every other weight of the field, and the photos' gains."""
+    """Four groups: the grid's tables, every other weight of the field, the photos' gains and their warps."""
     tables = list(model.grid.tables().values())
     gains = list(model.exposures.parameters())
-    others = [weight for weight in model.parameters() if all(weight is not each for each in tables + gains)]
+    warps = list(model.warps.parameters())
+    others = [weight for weight in model.parameters() if weight not in {*tables, *gains, *warps}]
     groups: list[dict] = [
         {"params": tables},
         {"params": others, "lr_factor": training.mlp_lr_factor},
         {"params": gains, "lr_factor": training.exposure_lr_factor},
+        {"params": warps, "lr_factor": training.warp_lr_factor, "weight_decay": WARP_DECAY},
     ]
-    return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-12, fused=True)  # a vertex's gradients are tiny
+    return torch.optim.AdamW(groups, betas=(0.9, 0.99), eps=EPSILON, weight_decay=0, fused=True)
 
 
 def autocast(training: TrainingConfig, device: torch.device) -> torch.autocast:
@@ -1016,7 +1114,9 @@ def refine(model: Field, optimizer: Optimizer, table: PixelTable, config: Config
 
     for old in grid.tables().values():  # Adam starts afresh: a coarse grid's larger gradients would freeze the new one
         optimizer.state.pop(old, None)
+    release_memory()
     grid.rebuild(seen.nonzero().int(), factor)
+    release_memory()
     optimizer.param_groups[0]["params"] = list(grid.tables().values())
     shape = "x".join(str(size - 2 * MARGIN) for size in grid.cells.lookup.shape)
     ranks.say(f"it {it}  grid {shape}, of which {len(grid.coordinates):,} cells are kept")

@@ -1,29 +1,27 @@
-# train_nerf.py: the best field that 2 cores give in half an hour and 4 GB.
+# train_nerf.py: the best field that 2 cores give in half an hour and 6 GB.
 data:
   fill_unseen: true
 model:
-  resolution: 680
+  cell_pixels: 1.1
+  resolution: 840
   levels: 6
-  max_cells: 3_800_000
-  features: 12
-  hidden: 128
+  max_cells: 6_500_000
 training:
-  batch_size: 12_288
-  max_it: 6300
-  lr: 0.11
-  decay_it: 7200
-  decay_rate: 0.05
-  refine_at: [170, 350, 580, 900, 1400, 2100, 3200]
+  batch_size: 24_576
+  max_it: 3000
+  lr: 0.13
+  decay_it: 3000
+  decay_rate: 0.06
+  refine_at: [90, 180, 310, 520, 820, 1250, 1750]
   survey_rays: 5_000_000
   keep_weight: 0.03
-  diffuse_steps: 580
-  robust_steps: 2100
+  diffuse_steps: 310
+  robust_steps: 3000
   specular_regularization_weight: 1e-4
   specular_regularization_scale: 100  # so that highlights cost little
-  distortion_weight: 6e-5
-  nearness_weight: 5e-3
-  recession_weight: 1.4e-3
-  density_slope_weight: 1.5e-4
-  colour_slope_weight: 1.2e-5
+  distortion_weight: 4e-5
+  recession_weight: 1.2e-3
+  density_slope_weight: 1.1e-4
+  colour_slope_weight: 3e-6
   validate_every: 0
   visualize_every: 0

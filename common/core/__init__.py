@@ -1,1 +1,1 @@
-"""Plumbing that knows no 3D: errors, files, ranks, signals, random order, loading, configs and checkpoints."""
+"""Plumbing that knows no 3D: configs, errors, files, items, ranks with signals, the loader and the device."""

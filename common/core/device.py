@@ -85,3 +85,9 @@ def tune_cpu() -> None:
     if platform.libc_ver()[0] == "glibc":  # else each large tensor is fresh memory, which the kernel must clear
         for setting in (M_TRIM_THRESHOLD, M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(setting, 2**30)
+
+
+def release_memory() -> None:
+    """Hand back what `tune_cpu` keeps. Call it when tensors change their sizes, and so no longer fit the old gaps."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -167,10 +167,15 @@ class PixelTable:
         """The numbers of their photos."""
         return np.searchsorted(self.starts, pixels, side="right") - 1
 
+    def locate(self, pixels: np.ndarray) -> tuple[Camera, np.ndarray]:
+        """Their cameras, as one whose fields have a first axis of N, and their numbers [N] within their photos."""
+        owners = self.owners(pixels)
+        return Camera._make(values[owners] for values in self._stacked), pixels - self.starts[owners]
+
     def rays(self, pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Origins and unit directions [N, 3], in float64."""
-        owners = self.owners(pixels)
-        return Camera._make(values[owners] for values in self._stacked).world_rays(pixels - self.starts[owners])
+        cameras, numbers = self.locate(pixels)
+        return cameras.world_rays(numbers)
 
     def colours(self, pixels: np.ndarray | slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Premultiplied colours [N, 3], alphas [N, 1], and 0 where masked or else 1 [N, 1], in float32."""

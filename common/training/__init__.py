@@ -1,1 +1,1 @@
-"""A run's folder, its checkpoints and its log."""
+"""A run's folder: its checkpoints, splits, log and evaluations, and the migration of stored runs."""

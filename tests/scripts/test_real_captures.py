@@ -236,7 +236,7 @@ def test_silhouettes_are_transparency_in_every_script(tmp_path):
 
 def test_a_new_view_takes_its_neighbours_exposure_only_where_exposure_follows_the_pose():
     found = torch.from_numpy(ring(np.r_[0:360:3]))
-    exposures = train_nerf.Exposures(found[1:])
+    exposures = train_nerf.Exposures(found[1:].numpy())
     exposures.log_gains.data[:] = 0.1 * found[1:, :1, 3]
     assert exposures.expected_at(found[0]).log().tolist() == pytest.approx([0.5] * 3, abs=0.02)
     guesses = []
