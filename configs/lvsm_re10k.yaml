@@ -1,4 +1,13 @@
-# train_lvsm.py: the decoder-only LVSM at its paper's size, on RealEstate10K, for GPUs. Untuned; see docs/lvsm.md.
+# train_lvsm.py: the decoder-only LVSM at its paper's size, on RealEstate10K, for GPUs. Untuned.
+#
+#                                     the paper's recipe            this one
+# batch                               512                           64
+# rate after the warm-up              cosine                        exponential, to a fiftieth
+# AdamW's second beta, weight decay   0.95, 0.05                    0.999, 0.01
+# perceptual loss                     VGG19's features              LPIPS
+# blocks                              scaled weights, no biases     start as the identity, with biases
+# scale of a clip                     by its farthest camera        its inputs are 1 apart
+# targets in training                 may be inputs                 lie between the inputs
 data:
   dataset: re10k
   image_size: [256, 256]

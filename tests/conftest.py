@@ -56,7 +56,13 @@ def copy(finished, job):
 
 @pytest.fixture
 def real_data():
-    """A folder of data sets that cannot be committed; docs/development.md lists them."""
+    """A folder of data sets that cannot be committed.
+
+    shapenet_views/                      some objects of NMR
+    scenes/beer/                         a capture with both a COLMAP model and poses_bounds.npy
+    meshes/khronos/BoxVertexColors.glb   the glTF sample
+    point_metrics/                       small sets of clouds, with reference scores
+    """
     folder = os.environ.get("TRAIN3D_TEST_DATA")
     if not folder or not Path(folder).is_dir():
         pytest.skip("TRAIN3D_TEST_DATA is not set")
