@@ -300,8 +300,9 @@ class CameraEncoding(nn.Module):
             return None
         if self.name == "gta":  # relative poses (Miyato et al. 2024, "GTA")
             return make_transforms(self.args, views.world_to_camera, views, pixels)
-        # prope: relative projections, with the intrinsics (Li et al. 2025, "Cameras as Relative Positional Encoding")
-        return make_transforms(self.args, cameras.projection(views), views, pixels)
+        if self.name == "prope":  # and the intrinsics (Li et al. 2025, "Cameras as Relative Positional Encoding")
+            return make_transforms(self.args, cameras.projection(views), views, pixels)
+        raise NotImplementedError(f"CameraEncoding.forward has no branch for {self.name}")
 
 
 def transform(x: Tensor, matrix: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

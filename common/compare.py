@@ -209,7 +209,9 @@ def curves(entries: Sequence[Entry], columns: Sequence[Column]) -> Figure | None
                 points = _logged(seed, split, x, key)
                 marker = "o" if split != "train" or points.shape[1] == 1 else ""
                 axes.plot(*points, marker=marker, markersize=3, linewidth=1, **look)
+            axes.update_datalim([(0, 0)], updatey=False)  # or the margin is too thin for a lone marker
             axes.set(xlabel=label, ylabel=printable(title), xlim=(0, None))
+            axes.ticklabel_format(useOffset=False)
             axes.locator_params(axis="x", nbins=5)
             axes.grid(alpha=0.3)
         lowest, highest = axes.dataLim.intervaly

@@ -113,7 +113,7 @@ def write_meshes(folder: Path, shapes: Iterable[Primitives], grid: int = 0, **as
     for i, primitives in enumerate(shapes):
         resolution = grid or max(resolution_for(primitives), 128)
         if not export_glb(folder / f"sample_{i:04d}.glb", primitives, resolution=resolution, **asset):
-            ranks.warn(f"sample {i} has no surface, so it has no GLB file")
+            ranks.warn(f"sample {i} has no surface, and so no GLB file; train the VAE, then the priors, for longer")
 
 
 # ---- Decimating, unwrapping and baking -------------------------------------------------------------------------------

@@ -62,6 +62,7 @@ def _keep_own(run: Run, path: Path) -> StoredVAE:
     advice = "name that, or train new ones with another --outdir"
     require(path == first or not (run.trains or path.exists()), f"{problem}; {advice}")
     ranks.say(f"{path} does not hold the VAE of these priors now, so they use their own copy of it")
+    ranks.say("for priors on another VAE, start a run with another --outdir")
     return own
 
 

@@ -88,6 +88,12 @@ def test_the_documented_camera_encoding_trains(tmp_path):
     assert trained["exp_avg"].shape[1] == 3 and trained["exp_avg"].any()
 
 
+def test_an_encoding_without_a_branch_does_not_run_as_another():
+    encoding = train_lvsm.CameraEncoding(train_lvsm.ModelConfig(camera_encoding="turn"))
+    with pytest.raises(NotImplementedError, match="turn"):
+        encoding(None, None)
+
+
 @pytest.mark.parametrize("size", [1, 4])
 def test_extras_are_sampled_at_the_colours_pixels(size):
     scene = make_scene("train", 6, (18, 21), 0)
