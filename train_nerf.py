@@ -115,7 +115,7 @@ class TrainingConfig:
     lr: Positive = 0.1  # the grid's peak rate
     mlp_lr_factor: Positive = 0.03  # the MLP's rate over the grid's
     exposure_lr_factor: Weight = 0.03  # the same for each photo's three gains; 0 leaves them out
-    warp_lr_factor: Weight = 0.06  # and for its warp, in pixels
+    warp_lr_factor: Weight = 0.0  # and for its warp, in pixels; try 0.06 with cells about a pixel wide
     lr_warmup: Whole = 10  # updates over which the rate rises from 0
     decay_it: Count = 4500  # the rate then falls by the factor decay_rate in every so many updates
     decay_rate: Positive = 0.1

@@ -10,6 +10,7 @@ training:
   batch_size: 24_576
   max_it: 3000
   lr: 0.13
+  warp_lr_factor: 0.06
   decay_it: 3000
   decay_rate: 0.06
   refine_at: [90, 180, 310, 520, 820, 1250, 1750]

@@ -26,7 +26,7 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
     config = with_value(config, "data.to_srgb", False)
     began_on_model_0 = checkpoint.get("data_began_without_marks", "data_trained" not in checkpoint)
     pinned = checkpoint["pinned"] | (_colmap_model_0(data) if began_on_model_0 else {})
-    pinned |= {"training.exposure_lr_factor": 0.0, "training.warp_lr_factor": 0.0}
+    pinned["training.exposure_lr_factor"] = 0.0
     if "optimizer" in checkpoint:
         groups = checkpoint["optimizer"]["param_groups"]
         count = sum(len(group["params"]) for group in groups)
