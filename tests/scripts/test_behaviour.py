@@ -113,7 +113,7 @@ def tree_of(lines):
 def test_speed_test_reports_and_trains_nothing(job):
     lines = job.run("--speed_test", "training.speed_test_steps=7", "--wandb").stdout.splitlines()
     figures, times = json.loads(lines[-1]), np.load(job.folder / "time.npy")
-    assert tree_of(lines) == PHASES * {"nerf": 4, "prior": 2}.get(job.name, 1)  # for each grid or stage
+    assert tree_of(lines) == PHASES * {"nerf": 4, "prior": 2, "prior_voxels": 2}.get(job.name, 1)  # one for each stage
     assert figures.keys() >= {"ms_per_step", "p10", "p90", "items_per_s", "peak_memory_mb", "device"}
     assert len(times) == 7 and figures["ms_per_step"] == pytest.approx(np.median(times), abs=1e-3)
     assert [path.name for path in job.folder.iterdir()] == ["time.npy"]
