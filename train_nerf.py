@@ -130,7 +130,6 @@ class TrainingConfig:
     specular_regularization_scale: Positive = 1.0
     distortion_weight: Weight = 1e-4  # gathers each ray's weight in one place; in cells, so finer grids feel it more
     nearness_weight: Weight = 4e-3  # keeps what the photos leave open from settling just in front of the cameras
-    recession_weight: Weight = 0.0  # the same at all depths, as surfaces form too near; 2e-3 dents dark, plain ones
     density_slope_weight: Weight = 3e-4  # total variation of the density, at the samples that count most
     colour_slope_weight: Weight = 3e-5  # the same for the colour and features
     grad_clip: Weight = 0.0  # largest gradient norm; 0 turns it off
@@ -405,6 +404,14 @@ class Space(nn.Module):
             return x * (radius.clamp(max=OUTER_RADIUS - 1e-4).tan() / radius)
         return x
 
+    def to_horizon(self, x: Tensor) -> Tensor:
+        """How far warped points [3, N] are from the warped image of infinity, which a box does not hold."""
+        if self.kind == "ndc":
+            return (-x[2]).relu()
+        if self.kind == "contracted":
+            return (OUTER_RADIUS - length(x)).relu()
+        return torch.full_like(x[0], math.inf)
+
     def is_near_enough(self, x: Tensor) -> Tensor:
         """Which local points [3, N] belong in an exported mesh. The depths of farther ones are too rough."""
         if self.kind == "ndc":
@@ -621,6 +628,9 @@ class Grid(nn.Module):
         values = self(samples)
         return values, values.new_zeros(self.channels)
 
+    def fill(self, raw_density_at: Callable[[Tensor], Tensor]) -> None:
+        """Start from a raw density [N] at warped points [3, N], if this kind of grid can."""
+
     def tables(self) -> dict[str, nn.Parameter]:
         """The weights that have a row for each vertex. They learn at training.lr, and follow a refinement."""
         return dict(self.named_parameters(recurse=False))
@@ -699,6 +709,12 @@ class Voxels(Grid):
         corner = torch.eye(8).to(bounds)  # corner 4 x + 2 y + z
         self.edges = corner[[4, 2, 1]] - corner[0]  # [3, 8]: the shares that give the change along x, y and z
 
+    @torch.no_grad()
+    def fill(self, raw_density_at: Callable[[Tensor], Tensor]) -> None:
+        for vertices, corner in zip(self.cells.corners.T, CORNERS.to(self.coordinates), strict=True):
+            points = self.placement[:3] + self.width * (self.coordinates + corner)
+            self.table[vertices, 0] = raw_density_at(points.T)
+
     def stencil(self, samples: Samples) -> tuple[Tensor, Tensor]:
         """The rows of the table [S, 8] that each sample mixes, and their shares [S, 8]."""
         return self.cells.corners.index_select(0, samples.cell), trilinear(samples.points.frac())
@@ -727,6 +743,7 @@ WARP_ORDERS = 4  # a warp is a cubic in x times a cubic in y
 LEAST_WARP = 0.15  # pixels; a smaller amplitude is taken for noise, so that exact poses stay exact
 WARP_CELL = 5  # warps learn once a cell is at most this many pixels wide; before that, renders are too blurred
 WARP_DECAY = 0.3  # keeps the scene from drifting off with all its photos
+MOST_SHARED = 0.2  # warps end if they follow their neighbours' more than this
 
 
 class PerPhoto(nn.Module):
@@ -749,6 +766,24 @@ class PerPhoto(nn.Module):
             state[prefix + name] = F.normalize(is_same.float(), p=1) @ rows
         state[prefix + "poses"] = poses
 
+    def of_neighbours(self, rows: Tensor, poses: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean [N, C] of the `rows` of the photos near other poses [N, 3, 4], and how far rows follow such means.
+
+        That is the slope, by least squares, of each photo's row against its neighbours': 0 if rows are random.
+        """
+        photos = len(self.poses)
+        poses = torch.cat([self.poses, poses])
+        positions = poses[..., 3] / self.poses[..., 3].std(0).norm()
+        places = torch.cat([positions, poses[..., 2]], 1)  # with the directions of view
+        distances = torch.cdist(places, places) + 1e-4
+        distances.fill_diagonal_(math.inf)  # no photo is its own neighbour
+        weights = F.normalize(distances[:, :photos] ** -4, p=1).float()  # [photos + N, photos]
+
+        rows = rows - rows.mean(0)
+        means = weights @ rows
+        predicted = means[:photos]
+        return means[photos:], (predicted * rows).sum() / (predicted.square().sum() + 1e-12)
+
 
 class Exposures(PerPhoto):
     """Three gains for each photo, whose logarithms have a mean of 0. No other view learns any."""
@@ -767,18 +802,8 @@ class Exposures(PerPhoto):
         """
         if len(self.poses) < 3:
             return self.log_gains.new_ones(3)
-        poses = torch.cat([self.poses, pose[None]])
-        positions = poses[..., 3] / self.poses[..., 3].std(0).norm()
-        places = torch.cat([positions, poses[..., 2]], 1)  # with the directions of view
-        distances = torch.cdist(places, places) + 1e-4
-        distances.fill_diagonal_(math.inf)  # no photo is its own neighbour
-        weights = F.normalize(distances[:, :-1] ** -4, p=1).float()  # [photos + 1, photos]
-
-        log_gains = self.log_gains - self.log_gains.mean(0)
-        of_neighbours = weights @ log_gains
-        predicted = of_neighbours[:-1]
-        slope = (predicted * log_gains).sum() / (predicted.square().sum() + 1e-12)  # by least squares
-        return (slope.clamp(0, 1) * of_neighbours[-1]).exp()
+        log_gains, slope = self.of_neighbours(self.log_gains, pose[None])
+        return (slope.clamp(0, 1) * log_gains[0]).exp()
 
 
 class Warps(PerPhoto):
@@ -790,6 +815,16 @@ class Warps(PerPhoto):
     def __init__(self, poses: np.ndarray) -> None:
         super().__init__(poses)
         self.amplitudes = nn.Parameter(torch.zeros(len(poses), 2 * WARP_ORDERS**2))  # of Chebyshev polynomials
+        self.are_on: Tensor = nn.Buffer(torch.tensor(True))
+
+    def match_photos(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+        super().match_photos(state, prefix)
+        state.setdefault(prefix + "are_on", self.are_on)
+
+    def end_if_shared(self) -> None:
+        """A new view among such neighbours needs their warp, but gets none. So the scene had better bend to fit."""
+        if len(self.poses) >= 3 and self.of_neighbours(self.amplitudes, self.poses[:0])[1] > MOST_SHARED:
+            self.are_on.fill_(False)
 
     def forward(self, spots: Spots) -> Tensor:
         """[R, 2], in pixels."""
@@ -798,7 +833,7 @@ class Warps(PerPhoto):
         polynomials = (x[:, :, None] * y[:, None]).flatten(1)
         centred = self.amplitudes - self.amplitudes.mean(0)
         significant = centred - centred.detach().clamp(-LEAST_WARP, LEAST_WARP)  # the others still learn
-        amplitudes = significant.index_select(0, spots.photos).unflatten(1, (2, -1))
+        amplitudes = (self.are_on * significant).index_select(0, spots.photos).unflatten(1, (2, -1))
         return (amplitudes * polynomials[:, None]).sum(2)
 
 
@@ -806,8 +841,10 @@ class Warps(PerPhoto):
 
 DENSITY_GAIN = 3  # the density's logarithm moves this much faster than the colours
 FIRST_DENSITY = 0.37  # per unit of warped length: a thin fog
+THIN_AIR = 0.1  # likewise
 MAX_LOG_DEPTH = 4  # of a sample's optical depth; it is opaque long before this
 DIRECTION_CODE = 15  # a direction, and its sines and cosines at two frequencies
+CUT_OUT_SMOOTHING = 0.25  # an object's outlines hold its shape, so it needs less than a scene
 NO_POSES = np.zeros((0, 3, 4))
 
 
@@ -855,6 +892,7 @@ class Field(nn.Module):
         self.device = space.bounds.device
         channels = 1 + 3 + config.features
         self.grid = Voxels(space.bounds, space.side / config.first_resolution, channels)
+        self.grid.fill(self.first_raw_density)
         first = nn.Linear(3 + config.features + DIRECTION_CODE, config.hidden)
         second = nn.Linear(config.hidden, config.hidden)
         last = nn.Linear(config.hidden, 3)
@@ -864,6 +902,16 @@ class Field(nn.Module):
         self.exposures = Exposures(poses)
         self.warps = Warps(poses)
         self.to(self.device)
+
+    def first_raw_density(self, points: Tensor) -> Tensor:
+        """Thin air before an opaque horizon, at warped points [3, N], so that surfaces grow from the back.
+
+        In an even fog, Adam thickens every cell alike until the rays are opaque. The nearest cells then hide the
+        others, and surfaces form too near.
+        """
+        cells_left = self.space.to_horizon(points) / self.grid.width
+        density = THIN_AIR + 1 / (self.grid.width * (cells_left + 0.5) ** 2)
+        return (density / FIRST_DENSITY).log() / DENSITY_GAIN
 
     def coarseness(self, width: float | None = None) -> float:
         """How many times wider than the finest the grid's cells are, or cells of `width`."""
@@ -896,6 +944,8 @@ class Field(nn.Module):
         drawn = ((to_go >= 0) & (to_go < weights)).nonzero()[:, 0]
         values, variation = (each.float() for each in self.grid.with_variation(samples, drawn))
         variation = variation * self.coarseness()  # geometry is settled on coarse grids: smooth them more
+        if self.space.kind == "box":
+            variation = CUT_OUT_SMOOTHING * variation
 
         optical_depth = self.optical_depth(values[:, 0], samples)
         weights = blending_weights(optical_depth, samples.ray, R)  # again, now with gradients
@@ -1020,8 +1070,6 @@ def compute_loss(rendered: Rendered, batch: Batch, training: TrainingConfig) -> 
     if training.nearness_weight:
         penalty = (rendered.opacity.detach() * rendered.nearness**4).mean()  # so steep that it spares the subject
         losses["nearness"] = training.nearness_weight * penalty
-    if training.recession_weight:
-        losses["recession"] = training.recession_weight * (rendered.opacity.detach() * rendered.nearness).mean()
     losses["density_slope"] = training.density_slope_weight * rendered.variation[0] / rays
     losses["colour_slope"] = training.colour_slope_weight * rendered.variation[1:].sum() / rays
     return {"loss": torch.stack(list(losses.values())).sum(), "mse": mse} | losses
@@ -1112,6 +1160,7 @@ def refine(model: Field, optimizer: Optimizer, table: PixelTable, config: Config
         middles = torch.arange(int(factor * size), device=seen.device) + 0.5
         seen = seen.index_select(axis, (middles * wanted / factor).long())
 
+    model.warps.end_if_shared()
     for old in grid.tables().values():  # Adam starts afresh: a coarse grid's larger gradients would freeze the new one
         optimizer.state.pop(old, None)
     release_memory()

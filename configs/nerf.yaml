@@ -16,7 +16,6 @@ training:
   survey_rays: 30_000_000
   diffuse_steps: 400
   robust_steps: 5000
-  recession_weight: 1.2e-3
   density_slope_weight: 2e-4
   colour_slope_weight: 1.2e-5
   num_workers: 8

@@ -15,6 +15,5 @@ training:
   keep_weight: 0.03
   diffuse_steps: 440
   robust_steps: 1400
-  recession_weight: 1.2e-3
   density_slope_weight: 2e-4
   colour_slope_weight: 1.2e-5

@@ -6,22 +6,23 @@ model:
   resolution: 840
   levels: 6
   max_cells: 6_500_000
+  features: 12
+  hidden: 128
 training:
   batch_size: 24_576
-  max_it: 3000
+  max_it: 3600
   lr: 0.13
   warp_lr_factor: 0.06
-  decay_it: 3000
+  decay_it: 3600
   decay_rate: 0.06
-  refine_at: [90, 180, 310, 520, 820, 1250, 1750]
+  refine_at: [100, 200, 350, 600, 950, 1450, 2100]
   survey_rays: 5_000_000
   keep_weight: 0.03
-  diffuse_steps: 310
-  robust_steps: 3000
+  diffuse_steps: 350
+  robust_steps: 3600
   specular_regularization_weight: 1e-4
   specular_regularization_scale: 100  # so that highlights cost little
   distortion_weight: 4e-5
-  recession_weight: 1.2e-3
   density_slope_weight: 1.1e-4
   colour_slope_weight: 3e-6
   validate_every: 0

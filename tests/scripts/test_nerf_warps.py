@@ -67,3 +67,18 @@ def test_a_photo_whose_principal_point_is_wrong_learns_by_how_much():
     others = shifts[torch.arange(9) != 4]
     assert (shifts[4] - others.mean(0)).tolist() == pytest.approx([1.5, -1], abs=0.35)
     assert others.std(0).max() < 0.2
+
+
+@pytest.mark.parametrize("are_shared", [False, True])
+def test_warps_end_for_good_if_neighbours_share_them(are_shared):
+    poses = np.stack([camera.camera_to_world for camera in wall_cameras(25)])
+    warps = nerf.Warps(poses)
+    warps.amplitudes.data.normal_(generator=torch.Generator().manual_seed(0))
+    if are_shared:
+        warps.amplitudes.data += 3 * (warps.poses[:, :1, 3] / warps.poses[:, 0, 3].std()).float()
+    warps.end_if_shared()
+
+    resumed = nerf.Warps(poses)
+    resumed.load_state_dict(warps.state_dict())
+    shifts = resumed(nerf.Spots(torch.arange(len(poses)), torch.zeros(len(poses), 2), None, None))
+    assert shifts.any() != are_shared
