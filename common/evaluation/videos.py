@@ -83,10 +83,10 @@ def recording(path: Path, size: tuple[int, int], rate: float = FRAMES_A_SECOND) 
     height, width = size
     with writing_atomically(path) as file, av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=Fraction(rate).limit_denominator(1001), options={"crf": "17"})
-        stream.height = height + height % 2
-        stream.width = width + width % 2
-        stream.pix_fmt = "yuv420p"
         codec = stream.codec_context
+        codec.height = height + height % 2
+        codec.width = width + width % 2
+        codec.pix_fmt = "yuv420p"
         codec.colorspace = codec.color_primaries = codec.color_trc = BT709
         codec.color_range = LIMITED_RANGE
 

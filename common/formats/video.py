@@ -27,7 +27,7 @@ def _frames(path: Path, title: str) -> Iterator[tuple[Any, float]]:
     with reading(path), open(path, "rb") as file, av.open(file, "r") as video:
         require(video.streams.video, "it holds no video")
         stream = video.streams.video[0]
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         for frame in progress(video.decode(stream), title, stream.frames):
             yield frame, float(stream.sample_aspect_ratio or 1)
 

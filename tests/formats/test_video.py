@@ -17,7 +17,7 @@ WALL = (128 + 45 * WALL / WALL.std()).clip(0, 255).astype(np.uint8)
 def write_video(path, frames, rotation=0):
     with av.open(path, "w") as video:
         stream = video.add_stream("libx264", rate=30, options={"crf": "12"})
-        stream.height, stream.width = frames[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         stream.set_display_rotation(rotation)
         for frame in frames:
             video.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")))
@@ -73,7 +73,7 @@ def test_our_videos_are_bt709_and_say_so(tmp_path):
 def test_untagged_hd_is_bt709_and_pixels_are_made_square(tmp_path):
     with av.open(tmp_path / "hd.mp4", "w") as video:
         stream = video.add_stream("libx264", rate=30)
-        stream.height, stream.width = 1080, 1440
+        stream.codec_context.height, stream.codec_context.width = 1080, 1440
         stream.codec_context.sample_aspect_ratio = Fraction(4, 3)
         frame = av.VideoFrame(1440, 1080, "yuv420p")
         for plane, level in zip(frame.planes, GREEN_709, strict=True):

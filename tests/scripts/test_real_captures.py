@@ -62,7 +62,7 @@ def tilt_of(folder):
 def video_sizes(folder):
     """Of the depths and of the colours."""
     streams = [av.open(path).streams.video[0] for path in sorted(folder.glob("render/**/*.mp4"))]
-    return [[stream.width, stream.height] for stream in streams]
+    return [[stream.codec_context.width, stream.codec_context.height] for stream in streams]
 
 
 @cases("poses")
