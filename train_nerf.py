@@ -130,6 +130,7 @@ class TrainingConfig:
     specular_regularization_scale: Positive = 1.0
     distortion_weight: Weight = 1e-4  # gathers each ray's weight in one place; in cells, so finer grids feel it more
     nearness_weight: Weight = 4e-3  # keeps what the photos leave open from settling just in front of the cameras
+    recession_weight: Weight = 0.0  # the same at all depths; 5e-4 helps plain floors, but may cost a small, near object
     density_slope_weight: Weight = 3e-4  # total variation of the density, at the samples that count most
     colour_slope_weight: Weight = 3e-5  # the same for the colour and features
     grad_clip: Weight = 0.0  # largest gradient norm; 0 turns it off
@@ -841,7 +842,6 @@ class Warps(PerPhoto):
 
 DENSITY_GAIN = 3  # the density's logarithm moves this much faster than the colours
 FIRST_DENSITY = 0.37  # per unit of warped length: a thin fog
-THIN_AIR = 0.1  # likewise
 MAX_LOG_DEPTH = 4  # of a sample's optical depth; it is opaque long before this
 DIRECTION_CODE = 15  # a direction, and its sines and cosines at two frequencies
 CUT_OUT_SMOOTHING = 0.25  # an object's outlines hold its shape, so it needs less than a scene
@@ -904,13 +904,13 @@ class Field(nn.Module):
         self.to(self.device)
 
     def first_raw_density(self, points: Tensor) -> Tensor:
-        """Thin air before an opaque horizon, at warped points [3, N], so that surfaces grow from the back.
+        """A thin fog before an opaque horizon, at warped points [3, N], so that surfaces grow from the back.
 
         In an even fog, Adam thickens every cell alike until the rays are opaque. The nearest cells then hide the
-        others, and surfaces form too near.
+        others, and surfaces form too near. In a much thinner fog, a small, near object is pruned before it forms.
         """
         cells_left = self.space.to_horizon(points) / self.grid.width
-        density = THIN_AIR + 1 / (self.grid.width * (cells_left + 0.5) ** 2)
+        density = FIRST_DENSITY + 1 / (self.grid.width * (cells_left + 0.5) ** 2)
         return (density / FIRST_DENSITY).log() / DENSITY_GAIN
 
     def coarseness(self, width: float | None = None) -> float:
@@ -1070,6 +1070,8 @@ def compute_loss(rendered: Rendered, batch: Batch, training: TrainingConfig) -> 
     if training.nearness_weight:
         penalty = (rendered.opacity.detach() * rendered.nearness**4).mean()  # so steep that it spares the subject
         losses["nearness"] = training.nearness_weight * penalty
+    if training.recession_weight:
+        losses["recession"] = training.recession_weight * (rendered.opacity.detach() * rendered.nearness).mean()
     losses["density_slope"] = training.density_slope_weight * rendered.variation[0] / rays
     losses["colour_slope"] = training.colour_slope_weight * rendered.variation[1:].sum() / rays
     return {"loss": torch.stack(list(losses.values())).sum(), "mse": mse} | losses

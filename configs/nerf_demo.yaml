@@ -13,6 +13,7 @@ training:
   survey_rays: 400_000
   diffuse_steps: 170
   robust_steps: 1200  # this and the weights are for the mesh, as the floor's pattern is faint
+  recession_weight: 5e-4
   distortion_weight: 7e-6
   nearness_weight: 7e-4
   density_slope_weight: 1e-4

@@ -138,7 +138,7 @@ def test_a_box_of_fog_is_as_opaque_as_the_way_through_it_is_long():
     origin, far = ((model.space.frame.inverse() @ torch.cat([end, torch.ones(1)]))[:3] for end in ends)
     rays = nerf.Rays(origin[None], (far - origin)[None], torch.tensor([0.5]))
     assert model.render(rays).opacity.item() == pytest.approx(
-        1 - math.exp(-nerf.THIN_AIR * (high - low).norm()), rel=0.01
+        1 - math.exp(-nerf.FIRST_DENSITY * (high - low).norm()), rel=0.01
     )
 
 
@@ -305,17 +305,25 @@ def test_a_cell_that_a_thin_part_crosses_keeps_its_share_of_opacity(share):
 
 
 @pytest.mark.parametrize("kind", ["ndc", "contracted"])
-def test_a_new_scenes_rays_end_at_its_horizon(kind):
-    config, model, photos = tiny(kind, "model.first_resolution=24", "model.resolution=24")
-    out = model(nerf.make_batch(photos.pixels, config, range(192)))
-    cells_left = model.space.to_horizon(model.grid.warped(out.samples)) / model.grid.width
-    assert out.opacity.mean() > 0.7
-    assert out.weights[cells_left < 4].sum() > 0.5 * out.weights.sum()
+def test_a_new_scenes_horizon_stops_most_light(kind):
+    """It adds nearly 2, the integral of 1 / (x + 1/2)^2, to the optical depth, and cells past it add more."""
+    keys = "model.first_resolution=24", "model.resolution=24", "model.samples_per_cell=8", "model.min_weight=0"
+    config, model, photos = tiny(kind, *keys)
+    batch = nerf.make_batch(photos.pixels, config, range(192))
+    new = model(batch)
+    model.grid.table.data.zero_()
+    even = model(batch)
+    assert ((1 - even.opacity) / (1 - new.opacity)).log().median() > 1.8
+    assert new.nearness.mean() < even.nearness.mean()
 
 
-def test_a_config_with_the_recession_penalty_still_opens(tmp_path):
-    (tmp_path / "mine.yaml").write_text("training: {recession_weight: 1.2e-3, max_it: 7}")
-    assert read_config(nerf.Config, tmp_path / "mine.yaml").training.max_it == 7
+def test_recession_moves_a_fog_away_from_the_cameras():
+    nearness = []
+    for weight in (0, 1):
+        config, model, photos = tiny("contracted", f"training.recession_weight={weight}")
+        train(config, model, photos, 3)
+        nearness.append(model(nerf.make_batch(photos.pixels, config, range(192))).nearness.mean())
+    assert nearness[1] < 0.95 * nearness[0]
 
 
 def test_cameras_that_look_outwards_get_a_ball_around_them():

@@ -9,18 +9,6 @@ OLD_DEFAULTS = {"path_frame": "capture", "max_faces": "1000000"}  # before data.
 
 
 def upgrade_config(config: dict[str, Any]) -> dict[str, Any]:
-    return _without_old_defaults(_without_recession(config))
-
-
-def _without_recession(config: dict[str, Any]) -> dict[str, Any]:
-    """That penalty undid a bias towards the cameras, which a field no longer starts with."""
-    training = config.get("training")
-    if not isinstance(training, dict):
-        return config
-    return config | {"training": {key: x for key, x in training.items() if key != "recession_weight"}}
-
-
-def _without_old_defaults(config: dict[str, Any]) -> dict[str, Any]:
     """A resolved config lists every key, so the old defaults in it were not the user's choice."""
     data = config.get("data")
     is_resolved = isinstance(data, dict) and {"demo_views", "demo_size", "max_faces", "colmap_path"} <= data.keys()
