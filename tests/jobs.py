@@ -25,7 +25,8 @@ MODES = ["prior_voxels"]  # more configs of a script
 FOREVER = ("training.max_it=1e9",)
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 ONE_NODE = ["--standalone", "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"]
-ENVIRONMENT = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+ENVIRONMENT["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 if sys.platform == "darwin":
     ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo0"
 

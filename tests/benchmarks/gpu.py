@@ -187,7 +187,8 @@ def command(name, folder, tiny):
 def tests(name, folder, tiny):
     import pytest
 
-    assert pytest.main(["-q", "-m", "cuda", str(ROOT / "tests")]) == 0
+    files = [str(path) for path in ROOT.glob("tests/*/test_*.py") if "mark.cuda" in path.read_text()]
+    assert pytest.main(["-q", "-m", "cuda", *files]) == 0  # other files import libraries that a card's machine may lack
 
 
 def time_both_ways(job, words, steps):
