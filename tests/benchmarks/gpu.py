@@ -100,7 +100,7 @@ def write_shards(folder, tiny):
     side, length = (16, 2) if tiny else (128, 32)
     shards = [
         (folder / f"kubric_frames-{split}.tfrecord-{number:05d}-of-{count:05d}", split, side, indices)
-        for split, count in (("train", 2 if tiny else 64), ("val", 1), ("test", 1))
+        for split, count in (("train", 2 if tiny else 192), ("val", 1), ("test", 1))
         for number, indices in enumerate(np.arange(count * length).reshape(count, -1).tolist())
     ]
     folder.mkdir()
@@ -237,7 +237,8 @@ def curve(name, folder, tiny):
         wait_for(partial(has_logged, job, 1), process, PATIENCE)
         time.sleep(1 if tiny else 4 * 60)
         stopped = stop_by_signal(job, process)
-        job.run(*words, "--exit-after", stopped + 1, env=CARD, timeout=PATIENCE)  # the end is scored and drawn
+        ending = ["--exit-after", stopped + 1, "training.compile=false"]  # the end is scored and drawn
+        job.run(*words, *ending, env=CARD, timeout=PATIENCE)
     compare(runs, folder)
 
 
