@@ -383,11 +383,14 @@ class Space(nn.Module):
         """One local unit of length, in the world's."""
         return 1 / self.frame[0, :3].norm().float()
 
+    def to_local(self, points: Tensor) -> Tensor:
+        """The world's points [N, 3] as local ones [3, N]."""
+        return (self.frame[:3, :3] @ points.T + self.frame[:3, 3:]).float()
+
     def localise(self, rays: Rays) -> tuple[Tensor, Tensor]:
         """Origins and unit directions [3, R], in float32, which is precise enough there."""
-        origins = self.frame[:3, :3] @ rays.origins.T + self.frame[:3, 3:]
         directions = self.frame[:3, :3] @ rays.directions.T
-        return origins.float(), (directions / length(directions)).float()
+        return self.to_local(rays.origins), (directions / length(directions)).float()
 
     def warp(self, x: Tensor) -> Tensor:
         if self.kind == "ndc":
@@ -447,19 +450,25 @@ class Space(nn.Module):
         return origins[..., None] + directions[..., None] * steps_between(enter, leave, torch.full_like(enter, step))
 
 
+def depths_of(points: np.ndarray, cameras: list[Camera]) -> list:
+    """The nearest and a typical depth in each view that sees enough of these points [N, 3]."""
+    points = points[evenly_spaced(len(points), 20_000)]
+    seen = [camera.project(points)[2] for camera in cameras]
+    return [np.percentile(depths, [1, 50]) for depths in seen if len(depths) >= 20]
+
+
+@lru_cache(maxsize=1)
+def known_points(capture: PosedCapture) -> np.ndarray:
+    """Points [N, 3] on the scene's surfaces: the files', or else those on which a few photos agree."""
+    if depths_of(capture.sparse_points, capture.cameras) or capture.pixels.has_alpha:
+        return capture.sparse_points
+    return PosedCapture(capture.name, capture.files).matched_points()  # whatever data.downscale is
+
+
 def known_depths(capture: PosedCapture) -> np.ndarray:
-    """The nearest and a typical depth [N, 2] of the views for which the files, or else the photos, tell them."""
-
-    def depths_of(points: np.ndarray) -> list:
-        points = points[:: len(points) // 20_000 + 1]
-        seen = [camera.project(points)[2] for camera in capture.cameras]
-        return [np.percentile(depths, [1, 50]) for depths in seen if len(depths) >= 20]
-
+    """The nearest and a typical depth [N, 2] of the views for which bounds, or else known points, tell them."""
     found = [(photo.bounds[0], math.sqrt(math.prod(photo.bounds))) for photo in capture.photos if photo.bounds]
-    found = found or depths_of(capture.sparse_points)
-    if not found and not capture.pixels.has_alpha:
-        found = depths_of(PosedCapture(capture.name, capture.files).matched_points())  # whatever data.downscale is
-    return np.array(found)
+    return np.array(found or depths_of(known_points(capture), capture.cameras))
 
 
 def local_frame(axes: np.ndarray, centre: np.ndarray, unit: float) -> Tensor:
@@ -842,10 +851,14 @@ class Warps(PerPhoto):
 
 DENSITY_GAIN = 3  # the density's logarithm moves this much faster than the colours
 FIRST_DENSITY = 0.37  # per unit of warped length: a thin fog
+HORIZON = 0.2  # half its first optical depth; at 1, what only one photo sees settles there
+MOST_KNOWN = 2000  # points around which the fog thickens
+WITNESSES = 3  # that must be near a place, as a lone point may be a false match
 MAX_LOG_DEPTH = 4  # of a sample's optical depth; it is opaque long before this
 DIRECTION_CODE = 15  # a direction, and its sines and cosines at two frequencies
 CUT_OUT_SMOOTHING = 0.25  # an object's outlines hold its shape, so it needs less than a scene
 NO_POSES = np.zeros((0, 3, 4))
+NO_POINTS = np.zeros((0, 3))
 
 
 class Marched(NamedTuple):
@@ -884,15 +897,18 @@ class Field(nn.Module):
     The field is built on its space's device, and must stay there.
     """
 
-    def __init__(self, config: ModelConfig, space: Space, poses: np.ndarray = NO_POSES) -> None:
-        """`poses` are the training photos'."""
+    def __init__(
+        self, config: ModelConfig, space: Space, poses: np.ndarray = NO_POSES, points: np.ndarray = NO_POINTS
+    ) -> None:
+        """`poses` are the training photos', and `points` [N, 3] are known to lie on surfaces."""
         super().__init__()
         self.config = config
         self.space = space
         self.device = space.bounds.device
         channels = 1 + 3 + config.features
         self.grid = Voxels(space.bounds, space.side / config.first_resolution, channels)
-        self.grid.fill(self.first_raw_density)
+        known = torch.tensor(points[evenly_spaced(len(points), MOST_KNOWN)]).to(space.frame)
+        self.grid.fill(partial(self.first_raw_density, space.warp(space.to_local(known))))
         first = nn.Linear(3 + config.features + DIRECTION_CODE, config.hidden)
         second = nn.Linear(config.hidden, config.hidden)
         last = nn.Linear(config.hidden, 3)
@@ -903,15 +919,19 @@ class Field(nn.Module):
         self.warps = Warps(poses)
         self.to(self.device)
 
-    def first_raw_density(self, points: Tensor) -> Tensor:
-        """A thin fog before an opaque horizon, at warped points [3, N], so that surfaces grow from the back.
+    def first_raw_density(self, known: Tensor, points: Tensor) -> Tensor:
+        """A thin fog at warped points [3, N], which thickens around the `known` ones [3, P] and at the horizon.
 
         In an even fog, Adam thickens every cell alike until the rays are opaque. The nearest cells then hide the
         others, and surfaces form too near. In a much thinner fog, a small, near object is pruned before it forms.
         """
-        cells_left = self.space.to_horizon(points) / self.grid.width
-        density = FIRST_DENSITY + 1 / (self.grid.width * (cells_left + 0.5) ** 2)
-        return (density / FIRST_DENSITY).log() / DENSITY_GAIN
+        width = self.grid.width
+        per_cell = HORIZON / (self.space.to_horizon(points) / width + 0.5) ** 2
+        if known.shape[1] >= WITNESSES:
+            nearest = [torch.cdist(some, known.T).topk(WITNESSES, largest=False)[0] for some in points.T.split(CHUNK)]
+            cells_away = torch.cat(nearest)[:, -1] / width
+            per_cell += torch.exp(-(cells_away**2))
+        return (1 + per_cell / width / FIRST_DENSITY).log() / DENSITY_GAIN
 
     def coarseness(self, width: float | None = None) -> float:
         """How many times wider than the finest the grid's cells are, or cells of `width`."""
@@ -1511,7 +1531,7 @@ def main() -> None:
     lpips = load_lpips(training.vgg, device) if args.lpips else None
 
     torch.manual_seed(seed_from(config.seed, "weights"))
-    model = Field(config.model, fit_space(train_set).to(device), train_set.poses)
+    model = Field(config.model, fit_space(train_set).to(device), train_set.poses, known_points(train_set))
     optimizer = make_optimizer(model, training)
     scaler = make_scaler(training, device)
     run.load(model=model, optimizer=optimizer, scaler=scaler, cameras=rig)  # resumes, or loads --checkpoint

@@ -5,7 +5,7 @@ model:
   cell_pixels: 1.1
   resolution: 840
   levels: 6
-  max_cells: 6_500_000
+  max_cells: 6_300_000
   features: 12
   hidden: 128
 training:

@@ -305,16 +305,40 @@ def test_a_cell_that_a_thin_part_crosses_keeps_its_share_of_opacity(share):
 
 
 @pytest.mark.parametrize("kind", ["ndc", "contracted"])
-def test_a_new_scenes_horizon_stops_most_light(kind):
-    """It adds nearly 2, the integral of 1 / (x + 1/2)^2, to the optical depth, and cells past it add more."""
+def test_a_new_scenes_horizon_stops_light(kind):
+    """It adds nearly 2 HORIZON, by the integral of 1 / (x + 1/2)^2, to the optical depth. Cells past it add more."""
     keys = "model.first_resolution=24", "model.resolution=24", "model.samples_per_cell=8", "model.min_weight=0"
     config, model, photos = tiny(kind, *keys)
     batch = nerf.make_batch(photos.pixels, config, range(192))
     new = model(batch)
     model.grid.table.data.zero_()
     even = model(batch)
-    assert ((1 - even.opacity) / (1 - new.opacity)).log().median() > 1.8
+    assert ((1 - even.opacity) / (1 - new.opacity)).log().median() > 1.8 * nerf.HORIZON
     assert new.nearness.mean() < even.nearness.mean()
+
+
+def test_a_new_scenes_fog_thickens_at_a_wall_that_the_photos_agree_on():
+    """It adds about sqrt(pi), the integral of exp(-x^2), to the optical depth, and the mean of that is on the wall."""
+    keys = "model.first_resolution=24", "model.resolution=24", "model.samples_per_cell=8", "model.min_weight=0"
+    config, plain, photos = tiny("ndc", *keys, photos=photos_of_a_wall(16))
+    points = nerf.known_points(photos)
+    assert np.median(points[:, 2]) == pytest.approx(16, rel=0.03)
+
+    wall = random_for(0).uniform([1, -1, 32], [3, 1, 32], (2000, 3))
+    rays = nerf.make_rays(np.array([[2.0, 0, 0]]), np.array([[0, 0, 1.0]]))
+    before = plain.render(rays)
+    after = nerf.Field(config.model, plain.space, points=wall).render(rays)
+    added = after.optical_depth - before.optical_depth
+    middle = (added * plain.grid.warped(after.samples)).sum(1, keepdim=True) / added.sum()
+    assert added.sum().item() == pytest.approx(math.sqrt(math.pi), rel=0.15)
+    truth = plain.space.warp(plain.space.to_local(torch.tensor([[2, 0, 32.0]]).double()))
+    assert (middle - truth).norm() < plain.grid.width / 4
+
+
+def test_a_lone_known_point_leaves_the_first_fog_alone():
+    config, plain, _ = tiny("ndc", photos=photos_of_a_wall(16))
+    points = np.array([[2, 0, 20.0], [900, 0, 20], [-900, 0, 20]])
+    assert torch.equal(nerf.Field(config.model, plain.space, points=points).grid.table, plain.grid.table)
 
 
 def test_recession_moves_a_fog_away_from_the_cameras():
