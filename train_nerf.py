@@ -131,7 +131,7 @@ class TrainingConfig:
     distortion_weight: Weight = 1e-4  # gathers each ray's weight in one place; in cells, so finer grids feel it more
     nearness_weight: Weight = 4e-3  # keeps what the photos leave open from settling just in front of the cameras
     recession_weight: Weight = 0.0  # the same at all depths; 5e-4 helps plain floors, but may cost a small, near object
-    density_slope_weight: Weight = 3e-4  # total variation of the density, at the samples that count most
+    density_slope_weight: Weight = 3e-4  # total variation of the density, where samples count; a quarter in a box
     colour_slope_weight: Weight = 3e-5  # the same for the colour and features
     grad_clip: Weight = 0.0  # largest gradient norm; 0 turns it off
     mixed_prec: bool = True  # bf16 on a GPU, or fp16 if it lacks that; nothing on a CPU
@@ -450,6 +450,11 @@ class Space(nn.Module):
         return origins[..., None] + directions[..., None] * steps_between(enter, leave, torch.full_like(enter, step))
 
 
+def is_cut_out(capture: PosedCapture) -> bool:
+    """Whether it shows an object on transparency, by a sample of its pixels."""
+    return capture.pixels.has_alpha and (capture.pixels.bytes[::101, 3] == 0).mean() > 0.05
+
+
 def depths_of(points: np.ndarray, cameras: list[Camera]) -> list:
     """The nearest and a typical depth in each view that sees enough of these points [N, 3]."""
     points = points[evenly_spaced(len(points), 20_000)]
@@ -460,7 +465,8 @@ def depths_of(points: np.ndarray, cameras: list[Camera]) -> list:
 @lru_cache(maxsize=1)
 def known_points(capture: PosedCapture) -> np.ndarray:
     """Points [N, 3] on the scene's surfaces: the files', or else those on which a few photos agree."""
-    if depths_of(capture.sparse_points, capture.cameras) or capture.pixels.has_alpha:
+    are_in_view = len(depths_of(capture.sparse_points, capture.cameras)) > 0
+    if are_in_view or is_cut_out(capture):
         return capture.sparse_points
     return PosedCapture(capture.name, capture.files).matched_points()  # whatever data.downscale is
 
@@ -518,8 +524,7 @@ def fit_space(capture: PosedCapture) -> Space:
     level = np.cross(poses[0, :, 0], up)
     level /= np.linalg.norm(level)
     axes = np.stack([level, np.cross(up, level), up])
-    is_cut_out = capture.pixels.has_alpha and (capture.pixels.bytes[::101, 3] == 0).mean() > 0.05  # by a sample
-    if converge and is_cut_out:
+    if converge and is_cut_out(capture):
         half_view = float(np.median([math.tan(camera.field_of_view / 2) for camera in cameras]))
         unit = 1.15 * distance * half_view  # a little more than the photos show
         return Space("box", local_frame(axes, focus, unit), CUBE, distance / 10 / unit, distance / focal / unit)
@@ -721,9 +726,10 @@ class Voxels(Grid):
 
     @torch.no_grad()
     def fill(self, raw_density_at: Callable[[Tensor], Tensor]) -> None:
+        points = self.table.new_zeros(len(self.table), 3)
         for vertices, corner in zip(self.cells.corners.T, CORNERS.to(self.coordinates), strict=True):
-            points = self.placement[:3] + self.width * (self.coordinates + corner)
-            self.table[vertices, 0] = raw_density_at(points.T)
+            points[vertices] = self.placement[:3] + self.width * (self.coordinates + corner)
+        self.table[:, 0] = raw_density_at(points.T)
 
     def stencil(self, samples: Samples) -> tuple[Tensor, Tensor]:
         """The rows of the table [S, 8] that each sample mixes, and their shares [S, 8]."""
@@ -783,7 +789,8 @@ class PerPhoto(nn.Module):
         """
         photos = len(self.poses)
         poses = torch.cat([self.poses, poses])
-        positions = poses[..., 3] / self.poses[..., 3].std(0).norm()
+        spread, middle = torch.std_mean(self.poses[..., 3], 0)
+        positions = (poses[..., 3] - middle) / spread.norm()
         places = torch.cat([positions, poses[..., 2]], 1)  # with the directions of view
         distances = torch.cdist(places, places) + 1e-4
         distances.fill_diagonal_(math.inf)  # no photo is its own neighbour
@@ -829,12 +836,17 @@ class Warps(PerPhoto):
 
     def match_photos(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
         super().match_photos(state, prefix)
-        state.setdefault(prefix + "are_on", self.are_on)
+        has_learned = state[prefix + "amplitudes"].any()  # not from another scene's photos
+        state[prefix + "are_on"] = state.get(prefix + "are_on", self.are_on.cpu()) | ~has_learned
 
     def end_if_shared(self) -> None:
         """A new view among such neighbours needs their warp, but gets none. So the scene had better bend to fit."""
-        if len(self.poses) >= 3 and self.of_neighbours(self.amplitudes, self.poses[:0])[1] > MOST_SHARED:
+        if len(self.poses) < 3 or not self.are_on:
+            return
+        _, shared = self.of_neighbours(self.amplitudes, self.poses[:0])
+        if shared > MOST_SHARED:
             self.are_on.fill_(False)
+            ranks.say("the photos' warps end, as neighbours share them")
 
     def forward(self, spots: Spots) -> Tensor:
         """[R, 2], in pixels."""
@@ -851,14 +863,19 @@ class Warps(PerPhoto):
 
 DENSITY_GAIN = 3  # the density's logarithm moves this much faster than the colours
 FIRST_DENSITY = 0.37  # per unit of warped length: a thin fog
-HORIZON = 0.2  # half its first optical depth; at 1, what only one photo sees settles there
+HORIZON = 0.2  # scales the first fog there; at 1, what only one photo sees settles at the horizon
 MOST_KNOWN = 2000  # points around which the fog thickens
 WITNESSES = 3  # that must be near a place, as a lone point may be a false match
 MAX_LOG_DEPTH = 4  # of a sample's optical depth; it is opaque long before this
 DIRECTION_CODE = 15  # a direction, and its sines and cosines at two frequencies
 CUT_OUT_SMOOTHING = 0.25  # an object's outlines hold its shape, so it needs less than a scene
 NO_POSES = np.zeros((0, 3, 4))
-NO_POINTS = np.zeros((0, 3))
+
+
+def to_witnesses(points: Tensor, known: Tensor) -> Tensor:
+    """The radius [N] around each of `points` [3, N] that holds WITNESSES of the `known` ones [3, P]."""
+    distances = torch.cdist(points.T, known.T, compute_mode="donot_use_mm_for_euclid_dist")  # TF32 is too rough
+    return distances.topk(WITNESSES, largest=False).values[:, -1]
 
 
 class Marched(NamedTuple):
@@ -897,18 +914,15 @@ class Field(nn.Module):
     The field is built on its space's device, and must stay there.
     """
 
-    def __init__(
-        self, config: ModelConfig, space: Space, poses: np.ndarray = NO_POSES, points: np.ndarray = NO_POINTS
-    ) -> None:
-        """`poses` are the training photos', and `points` [N, 3] are known to lie on surfaces."""
+    def __init__(self, config: ModelConfig, space: Space, poses: np.ndarray = NO_POSES) -> None:
+        """`poses` are the training photos'."""
         super().__init__()
         self.config = config
         self.space = space
         self.device = space.bounds.device
         channels = 1 + 3 + config.features
         self.grid = Voxels(space.bounds, space.side / config.first_resolution, channels)
-        known = torch.tensor(points[evenly_spaced(len(points), MOST_KNOWN)]).to(space.frame)
-        self.grid.fill(partial(self.first_raw_density, space.warp(space.to_local(known))))
+        self.start_around(np.zeros((0, 3)))
         first = nn.Linear(3 + config.features + DIRECTION_CODE, config.hidden)
         second = nn.Linear(config.hidden, config.hidden)
         last = nn.Linear(config.hidden, 3)
@@ -919,6 +933,12 @@ class Field(nn.Module):
         self.warps = Warps(poses)
         self.to(self.device)
 
+    def start_around(self, known: np.ndarray) -> None:
+        """Lay the first fog, given some of the world's points [P, 3] that lie on surfaces."""
+        some = torch.tensor(known[evenly_spaced(len(known), MOST_KNOWN)])
+        local = self.space.to_local(some.to(self.space.frame))
+        self.grid.fill(partial(self.first_raw_density, self.space.warp(local)))
+
     def first_raw_density(self, known: Tensor, points: Tensor) -> Tensor:
         """A thin fog at warped points [3, N], which thickens around the `known` ones [3, P] and at the horizon.
 
@@ -928,8 +948,7 @@ class Field(nn.Module):
         width = self.grid.width
         per_cell = HORIZON / (self.space.to_horizon(points) / width + 0.5) ** 2
         if known.shape[1] >= WITNESSES:
-            nearest = [torch.cdist(some, known.T).topk(WITNESSES, largest=False)[0] for some in points.T.split(CHUNK)]
-            cells_away = torch.cat(nearest)[:, -1] / width
+            cells_away = torch.cat([to_witnesses(some, known) for some in points.split(4096, 1)]) / width
             per_cell += torch.exp(-(cells_away**2))
         return (1 + per_cell / width / FIRST_DENSITY).log() / DENSITY_GAIN
 
@@ -1154,8 +1173,8 @@ def survey(model: Field, table: PixelTable, training: TrainingConfig, factor: fl
 def refine(model: Field, optimizer: Optimizer, table: PixelTable, config: Config, it: int) -> bool:
     """Drop the cells that no photo sees, and make the others a level finer, as far as model.max_cells allows.
 
-    A survey can outlast the seconds that a stopped job has, so a stop signal ends it: then nothing has changed,
-    and the result is False.
+    The photos' warps may end here too. A survey can outlast the seconds that a stopped job has, so a stop signal
+    ends it: then nothing has changed, and the result is False.
     """
     grid = model.grid
     first_width = model.space.side / config.model.first_resolution
@@ -1531,7 +1550,9 @@ def main() -> None:
     lpips = load_lpips(training.vgg, device) if args.lpips else None
 
     torch.manual_seed(seed_from(config.seed, "weights"))
-    model = Field(config.model, fit_space(train_set).to(device), train_set.poses, known_points(train_set))
+    model = Field(config.model, fit_space(train_set).to(device), train_set.poses)
+    if not run.stored:
+        model.start_around(known_points(train_set))
     optimizer = make_optimizer(model, training)
     scaler = make_scaler(training, device)
     run.load(model=model, optimizer=optimizer, scaler=scaler, cameras=rig)  # resumes, or loads --checkpoint

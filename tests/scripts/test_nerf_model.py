@@ -317,28 +317,34 @@ def test_a_new_scenes_horizon_stops_light(kind):
     assert new.nearness.mean() < even.nearness.mean()
 
 
-def test_a_new_scenes_fog_thickens_at_a_wall_that_the_photos_agree_on():
+def test_a_new_scenes_fog_thickens_at_a_wall_of_known_points():
     """It adds about sqrt(pi), the integral of exp(-x^2), to the optical depth, and the mean of that is on the wall."""
     keys = "model.first_resolution=24", "model.resolution=24", "model.samples_per_cell=8", "model.min_weight=0"
-    config, plain, photos = tiny("ndc", *keys, photos=photos_of_a_wall(16))
-    points = nerf.known_points(photos)
-    assert np.median(points[:, 2]) == pytest.approx(16, rel=0.03)
-
+    _, model, _ = tiny("ndc", *keys, photos=photos_of_a_wall(16))
     wall = random_for(0).uniform([1, -1, 32], [3, 1, 32], (2000, 3))
     rays = nerf.make_rays(np.array([[2.0, 0, 0]]), np.array([[0, 0, 1.0]]))
-    before = plain.render(rays)
-    after = nerf.Field(config.model, plain.space, points=wall).render(rays)
+    before = model.render(rays)
+    model.start_around(wall)
+    after = model.render(rays)
     added = after.optical_depth - before.optical_depth
-    middle = (added * plain.grid.warped(after.samples)).sum(1, keepdim=True) / added.sum()
+    middle = (added * model.grid.warped(after.samples)).sum(1, keepdim=True) / added.sum()
     assert added.sum().item() == pytest.approx(math.sqrt(math.pi), rel=0.15)
-    truth = plain.space.warp(plain.space.to_local(torch.tensor([[2, 0, 32.0]]).double()))
-    assert (middle - truth).norm() < plain.grid.width / 4
+    truth = model.space.warp(model.space.to_local(torch.tensor([[2, 0, 32.0]]).double()))
+    assert (middle - truth).norm() < model.grid.width / 4
 
 
 def test_a_lone_known_point_leaves_the_first_fog_alone():
-    config, plain, _ = tiny("ndc", photos=photos_of_a_wall(16))
-    points = np.array([[2, 0, 20.0], [900, 0, 20], [-900, 0, 20]])
-    assert torch.equal(nerf.Field(config.model, plain.space, points=points).grid.table, plain.grid.table)
+    _, model, _ = tiny("ndc", photos=photos_of_a_wall(16))
+    before = model.grid.table.clone()
+    model.start_around(np.array([[2, 0, 20.0], [900, 0, 20], [-900, 0, 20], [2, 0, 0]]))
+    assert torch.equal(model.grid.table, before)
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+def test_opaque_photos_give_the_points_on_which_they_agree(channels):
+    alpha = np.full((64, 64, channels - 3), 255, np.uint8)
+    photos = [photo._replace(source=np.concatenate([photo.source, alpha], -1)) for photo in photos_of_a_wall(16)]
+    assert np.median(nerf.known_points(opened(photos))[:, 2]) == pytest.approx(16, rel=0.03)
 
 
 def test_recession_moves_a_fog_away_from_the_cameras():

@@ -82,3 +82,14 @@ def test_warps_end_for_good_if_neighbours_share_them(are_shared):
     resumed.load_state_dict(warps.state_dict())
     shifts = resumed(nerf.Spots(torch.arange(len(poses)), torch.zeros(len(poses), 2), None, None))
     assert shifts.any() != are_shared
+
+    of_another_scene = nerf.Warps(poses + 1)
+    of_another_scene.load_state_dict(warps.state_dict())
+    assert of_another_scene.are_on
+
+
+def test_neighbours_stay_the_same_far_from_the_origin():
+    poses = np.stack([camera.camera_to_world for camera in wall_cameras(36)])
+    rows = torch.randn(36, 3)
+    here, there = (nerf.Exposures(poses + offset * np.eye(4)[3]) for offset in (0, 6e7))
+    torch.testing.assert_close(*(each.of_neighbours(rows, each.poses[:2])[1] for each in (here, there)))
