@@ -10,7 +10,7 @@ model:
   hidden: 128
 training:
   batch_size: 24_576
-  max_it: 3600
+  max_it: 5000
   lr: 0.13
   warp_lr_factor: 0.06
   decay_it: 3600
@@ -19,7 +19,7 @@ training:
   survey_rays: 5_000_000
   keep_weight: 0.03
   diffuse_steps: 350
-  robust_steps: 3600
+  robust_steps: 5000
   specular_regularization_weight: 1e-4
   specular_regularization_scale: 100  # so that highlights cost little
   distortion_weight: 4e-5
