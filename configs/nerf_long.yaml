@@ -1,4 +1,4 @@
-# train_nerf.py: the best field that 2 cores give in half an hour and 6 GB.
+# train_nerf.py: the best field that 2 cores give in half an hour and about 6 GB.
 data:
   fill_unseen: true
 model:
